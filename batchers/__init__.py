@@ -1,0 +1,40 @@
+"""Workers play an agent in many environments and return padded, masked `[B, T]` batches."""
+
+from pathlib import Path as _Path
+
+from . import distributions, losses, returns
+from .agent import Agent
+from .collection.episodes import EpisodeBatcher
+from .collection.messages import WorkerError
+from .collection.segments import SegmentBatcher
+from .data.dict_tensor import DictTensor
+from .data.temporal import TemporalDictTensor
+from .environments import teaching as _teaching
+from .environments.making import env_spaces
+from .environments.spaces import flatten_space
+from .logger import Logger, read_runs
+from .replaying import replay
+
+__version__ = "0.1.0"
+__all__ = [
+    "Agent",
+    "DictTensor",
+    "EpisodeBatcher",
+    "Logger",
+    "SegmentBatcher",
+    "TemporalDictTensor",
+    "WorkerError",
+    "distributions",
+    "env_spaces",
+    "flatten_space",
+    "losses",
+    "read_runs",
+    "replay",
+    "returns",
+]
+
+_teaching.register()
+
+# In a checkout, `batchers.agents` and `batchers.tutorials` lie beside this package, not inside it.
+if not (_Path(__file__).parent / "agents").is_dir():
+    __path__.append(str(_Path(__file__).parent.parent))

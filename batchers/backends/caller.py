@@ -1,0 +1,93 @@
+"""`n_workers=0`: one worker in the caller's own thread, which plays when a batch is asked for."""
+
+import random
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..collection.messages import Message, Request, Setup
+from ..collection.worker import Worker
+from ..environments.spaces import Array
+from ..interrupts import uninterrupted
+
+
+class LocalMemory:
+    """`Memory` within one process."""
+
+    def __init__(self) -> None:
+        self._bytes = np.empty(0, np.uint8)
+
+    def view(self, size: int) -> Array:
+        if size > len(self._bytes):
+            grown = np.empty(size, np.uint8)
+            grown[: len(self._bytes)] = self._bytes
+            self._bytes = grown
+        return self._bytes[:size]
+
+
+class CallerBackend:
+    """Exceptions reach the caller as they are, so that a debugger stops where they were raised."""
+
+    def __init__(self, n_weights: int, n_slots: int) -> None:
+        self.weights = [LocalMemory() for _ in range(n_weights)]
+        self.slots = [[LocalMemory() for _ in range(n_slots)]]
+        self._worker: Worker | None = None
+        self._requests: deque[Request] = deque()
+        self._messages: deque[Message] = deque()
+        self._generators = _global_generators()
+
+    def start(self, setups: Sequence[Setup]) -> None:
+        self._worker = Worker(setups[0], self.weights, self.slots[0])
+        with self._own_generators():
+            self._messages.append(self._worker.start())
+
+    def send(self, worker: int, request: Request) -> None:
+        self._requests.append(request)
+
+    def cancel(self, worker: int, request_id: int) -> None:
+        self._requests = deque(request for request in self._requests if request.id > request_id)
+
+    def wait(self, workers: Sequence[int], timeout: float | None) -> list[int]:
+        if not self._messages:
+            assert self._worker is not None
+            with self._own_generators():
+                reply = self._worker.play(self._requests[0])
+            with uninterrupted():
+                self._messages.append(reply)
+                self._requests.popleft()
+        return [0]
+
+    def receive(self, worker: int) -> Message:
+        return self._messages.popleft()
+
+    def close(self) -> None:
+        worker, self._worker = self._worker, None
+        self.weights, self.slots = [], []
+        if worker is not None:
+            worker.close()
+
+    @contextmanager
+    def _own_generators(self) -> Iterator[None]:
+        """Give the worker global generators of its own, as a process would have."""
+        callers = _global_generators()
+        try:
+            _set_global_generators(self._generators)
+            yield
+        finally:
+            with uninterrupted():
+                self._generators = _global_generators()
+                _set_global_generators(callers)
+
+
+def _global_generators() -> tuple[Any, Any, Any]:
+    return torch.get_rng_state(), np.random.get_state(), random.getstate()
+
+
+def _set_global_generators(states: tuple[Any, Any, Any]) -> None:
+    torch.set_rng_state(states[0])
+    np.random.set_state(states[1])
+    random.setstate(states[2])

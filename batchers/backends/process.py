@@ -1,0 +1,116 @@
+"""Workers in processes of their own: the caller's side. `serving.py` is the workers' side."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import time
+from collections.abc import Sequence
+from multiprocessing.connection import Connection, wait
+
+import torch
+
+from ..collection.messages import Failure, Message, Request, Setup
+from .launching import Launcher, Process, hang_up, limit_blocking
+from .pickling import pickle_setup
+from .shared_memory import SharedMemory
+
+_LIVENESS = 1.0  # seconds between looks at a silent worker, whose pipe a child may be holding open
+
+
+class ProcessBackend:
+    """A pipe per worker carries requests and replies; steps and weights are in shared memory."""
+
+    def __init__(self, n_workers: int, n_weights: int, n_slots: int) -> None:
+        self.weights: list[SharedMemory] = []
+        self.slots: list[list[SharedMemory]] = [[] for _ in range(n_workers)]
+        self._counts = n_weights, n_slots
+        self._pipes: dict[int, Connection] = {}
+        self._processes: dict[int, Process] = {}
+        self._launcher = Launcher()
+        self._owner = os.getpid()
+
+    def start(self, setups: Sequence[Setup]) -> None:
+        pickled = [pickle_setup(setup) for setup in setups]
+        for setup in setups:
+            self._launch(setup.worker, setup.n_threads)
+        for setup, data in zip(setups, pickled, strict=True):
+            self._post(setup.worker, (data, len(self.weights), torch.get_default_dtype()))
+            limit_blocking(self._pipes[setup.worker])
+
+    def send(self, worker: int, request: Request) -> None:
+        self._post(worker, request)
+
+    def cancel(self, worker: int, request_id: int) -> None:
+        self._post(worker, request_id)
+
+    def wait(self, workers: Sequence[int], timeout: float | None) -> list[int]:
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        pipes = [self._pipes[worker] for worker in workers]
+        while True:
+            left = max(deadline - time.monotonic(), 0)
+            if readable := wait(pipes, min(left, _LIVENESS)):
+                return [worker for worker in workers if self._pipes[worker] in readable]
+            dead = [worker for worker in workers if self._processes[worker].poll() is not None]
+            if dead or left <= _LIVENESS:
+                for worker in dead:
+                    hang_up(self._pipes[worker])  # so that `receive` cannot block
+                return dead
+
+    def receive(self, worker: int) -> Message:
+        try:
+            return pickle.loads(self._pipes[worker].recv_bytes())  # type: ignore[no-any-return]
+        except (EOFError, OSError):
+            return Failure(_cause_of_death(self._processes[worker].end(patience=1.0)))
+        except BaseException:
+            self._processes[worker].end(patience=0)  # half a message is left in its pipe
+            hang_up(self._pipes[worker])
+            raise
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:
+            return  # a fork of the caller is exiting
+        for pipe in self._pipes.values():
+            hang_up(pipe)  # which tells the worker to close its environments and exit
+            pipe.close()
+        deadline = time.monotonic() + 2.0
+        for process in self._processes.values():
+            process.end(patience=deadline - time.monotonic())
+        self._launcher.close()
+        for memories in (self.weights, *self.slots):
+            while memories:
+                memories.pop().close()
+
+    def _launch(self, worker: int, n_threads: int) -> None:
+        for memories, count in zip((self.weights, self.slots[worker]), self._counts, strict=True):
+            while len(memories) < count:
+                memories.append(SharedMemory())
+        if worker in self._processes:  # it must be gone before another writes its slots
+            self._processes.pop(worker).end(patience=1.0)
+            self._pipes[worker].close()
+        self._pipes[worker], theirs = multiprocessing.Pipe()
+        with theirs:
+            files = [memory.fd for memory in self.weights + self.slots[worker]]
+            self._processes[worker] = self._launcher.launch(theirs, files, n_threads)
+
+    def _post(self, worker: int, message: object) -> None:
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        try:
+            self._pipes[worker].send_bytes(data)
+        except BaseException as error:
+            self._processes[worker].end(patience=1.0)  # `receive` will report it
+            if not isinstance(error, OSError):
+                raise
+
+
+def _cause_of_death(code: int | None) -> str:
+    if code is None:
+        return "stopped answering, and was ended."
+    if code >= 0:
+        return f"exited with code {code}. Look for a call to exit, and at what it printed."
+    name = f"signal {-code}"
+    with contextlib.suppress(ValueError):
+        name = f"{signal.Signals(-code).name} ({name})"
+    cause = "The system may be out of memory." if code == -9 else "Try n_workers=0 to see where."
+    return f"was killed by {name}. {cause}"

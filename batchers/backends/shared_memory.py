@@ -1,0 +1,56 @@
+"""Memory shared through a file without a name, which the system frees with its last user.
+
+So nothing is left behind however the processes end, and a small /dev/shm does not matter.
+"""
+
+import mmap
+import os
+import sys
+import tempfile
+
+import numpy as np
+
+from ..environments.spaces import Array
+from ..memory import free_memory
+
+
+class SharedMemory:
+    """`Memory` for every process that holds its file descriptor. Any of them can make it grow."""
+
+    def __init__(self, fd: int | None = None) -> None:
+        self.fd = _nameless_file() if fd is None else fd
+        self._bytes = np.empty(0, np.uint8)
+
+    def view(self, size: int) -> Array:
+        if size > len(self._bytes):
+            try:
+                present = os.fstat(self.fd).st_size
+                if size > present:
+                    _grow(self.fd, present, size)
+                # `frombuffer` keeps the mapping alive for as long as any view of it exists.
+                self._bytes = np.frombuffer(mmap.mmap(self.fd, max(size, present)), np.uint8)
+            except OSError as error:
+                raise MemoryError(
+                    f"Could not share {size:,} bytes ({error.strerror}); {free_memory():,} bytes "
+                    "are free. Ask for fewer steps at a time, or use fewer workers."
+                ) from None
+        return self._bytes[:size]
+
+    def close(self) -> None:
+        """Let go of the memory. Closing the mapping itself would crash any view still in use."""
+        self._bytes = np.empty(0, np.uint8)
+        os.close(self.fd)
+
+
+def _nameless_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("batchers")
+    with tempfile.TemporaryFile() as file:  # macOS and Windows
+        return os.dup(file.fileno())
+
+
+def _grow(fd: int, present: int, size: int) -> None:
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(fd, present, size - present)  # fails now, not with SIGBUS on a write
+    elif sys.platform != "win32":  # on Windows, mapping a file extends it
+        os.ftruncate(fd, size)

@@ -1,0 +1,1 @@
+"""The way from `execute` to `env.step` and back: batcher, dispatcher, worker, rollout, slot."""

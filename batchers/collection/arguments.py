@@ -1,0 +1,82 @@
+"""Checks what callers give to a batcher, before anything is started or sent."""
+
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..environments.spaces import Arrays
+from .checks import RESERVED
+
+Info = Mapping[str, Any]
+
+
+def whole_number(name: str, value: Any, minimum: int) -> int:
+    """`value` as a Python int."""
+    if isinstance(value, torch.Tensor | np.ndarray) and value.ndim == 0:
+        value = value.item()
+    problem = f"{name} is {value!r}. Give an integer of at least {minimum}."
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(problem)
+    if int(value) < minimum:
+        raise ValueError(problem)
+    return int(value)
+
+
+def checked_info_keys(keys: Iterable[str]) -> tuple[str, ...]:
+    """`info_keys` as a tuple of names that a batch has room for."""
+    names = tuple(dict.fromkeys([keys] if isinstance(keys, str) else keys))
+    for key in names:
+        if not isinstance(key, str) or not key:
+            raise TypeError(f'info_keys holds {key!r}. Give names, such as ("action_mask",).')
+        if key.partition("/")[0] in {*RESERVED, "action", "row"} or key.startswith("_"):
+            raise ValueError(
+                f'info_keys holds "{key}", a name that a batch reserves for itself. Copy that '
+                "entry to another name in a gymnasium.Wrapper, and ask for that."
+            )
+    return names
+
+
+def checked_seeds(seeds: Iterable[int], n: int) -> list[int]:
+    """One seed for each of n episodes, as Python ints."""
+    try:
+        given = list(seeds)
+    except TypeError:
+        raise TypeError(f"seeds is {seeds!r}. Give one per episode, such as range({n}).") from None
+    if len(given) != n:
+        raise ValueError(
+            f"seeds has {len(given)} values, but {n} episodes were requested. Give one per episode."
+        )
+    given = [whole_number(f"seeds[{i}]", seed, 0) for i, seed in enumerate(given)]
+    if max(given) >= 2**63:
+        raise ValueError(f"seeds holds {max(given)}, which no int64 can. Keep them below 2**63.")
+    return given
+
+
+def per_row(name: str, info: Info, n: int, unit: str) -> Arrays:
+    """A copy of `agent_info` or `env_info` with n rows under every key. A scalar is repeated."""
+    if not isinstance(info, Mapping):
+        raise TypeError(f'{name} is {info!r}. Give a dict, such as {{"epsilon": 0.1}}.')
+    arrays = {}
+    for key, value in info.items():
+        try:
+            array = value.numpy(force=True) if torch.is_tensor(value) else np.asarray(value)
+        except (TypeError, ValueError, RuntimeError):
+            array = np.asarray(None)
+        if not isinstance(key, str) or array.dtype.kind not in "biuf":
+            raise TypeError(
+                f'{name}["{key}"] is {value!r}, which cannot be a tensor. Give numbers or '
+                "booleans of one shape under a string key; send text as an index into a list."
+            )
+        # Networks expect float32, whereas an environment should get exactly what was written.
+        if name == "agent_info" and array.dtype == np.float64 and not hasattr(value, "dtype"):
+            array = array.astype(np.float32)
+        if array.ndim and len(array) != n:
+            raise ValueError(
+                f'{name}["{key}"] has {len(array)} rows, but {n} {unit}s were requested.\n'
+                f"Give one value per {unit}, or a single number for all of them."
+            )
+        arrays[key] = array.copy() if array.ndim else np.full(n, array)
+    return arrays

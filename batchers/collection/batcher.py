@@ -1,0 +1,239 @@
+"""What `SegmentBatcher` and `EpisodeBatcher` have in common."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Literal, overload
+
+import numpy as np
+from torch import Tensor
+
+from ..agent import Agent
+from ..backends import open_backend
+from ..data.temporal import TemporalDictTensor
+from ..environments.making import EnvMaker, EnvSource
+from ..environments.spaces import Array, Arrays, leaves
+from ..interrupts import uninterrupted
+from ..memory import require_memory
+from .arguments import checked_info_keys, whole_number
+from .assembly import assemble
+from .dispatcher import Dispatcher, Job
+from .messages import Request, Setup
+from .notices import Notices
+from .seeds import Seeds
+from .weights import WeightLayout, copy_agent
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+EPISODE_LIMIT = 250_000  # steps of a whole episode, unless max_episode_steps allows more
+
+
+class Batcher:
+    """Owns the workers, and turns their replies into batches. Use it from one thread at a time.
+
+    Attributes:
+        n_envs: the number of environments over all workers.
+        observation_space: that of one environment.
+        action_space: that of one environment.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        env: EnvSource,
+        *,
+        n_envs: int,
+        n_workers: int,
+        backend: str,
+        seed: int | None,
+        max_episode_steps: int | None,
+        info_keys: Iterable[str],
+        max_pending: int,
+        max_restarts: int,
+        n_threads: int,
+    ) -> None:
+        self.n_envs = whole_number("n_envs", n_envs, 1)
+        n_workers = min(whole_number("n_workers", n_workers, 0), self.n_envs)
+        self._max_pending = whole_number("max_pending", max_pending, 1)
+        max_restarts = whole_number("max_restarts", max_restarts, 0)
+        n_threads = whole_number("n_threads", n_threads, 1)
+        if max_episode_steps is not None:
+            max_episode_steps = whole_number("max_episode_steps", max_episode_steps, 1)
+        self._seeds = Seeds(None if seed is None else whole_number("seed", seed, 0))
+        keys, make_env = checked_info_keys(info_keys), EnvMaker(env, max_episode_steps)
+        agent = copy_agent(agent)
+        require_memory(1024 * self.n_envs, f"n_envs={self.n_envs:,}", "Use fewer environments.")
+
+        self._shares = np.array_split(np.arange(self.n_envs), max(n_workers, 1))
+        layout = WeightLayout(agent)
+        setups = [
+            Setup(
+                worker=worker,
+                envs=range(share[0], share[-1] + 1),
+                make_env=make_env,
+                info_keys=keys,
+                agent=agent,
+                weight_layout=layout,
+                seed=self._seeds.for_worker(worker),
+                n_workers=len(self._shares),
+                n_threads=n_threads,
+                episode_limit=max_episode_steps or EPISODE_LIMIT,
+            )
+            for worker, share in enumerate(self._shares)
+        ]
+        workers = open_backend(backend, n_workers, self._max_pending)
+        self._finalizer = weakref.finalize(self, workers.close)
+        self._dispatcher: Dispatcher | None = Dispatcher(workers, setups, max_restarts)
+        self._closed_by = "close()"
+        self._largest = 0  # the most steps that memory was found to be enough for
+        try:
+            self.observation_space, self.action_space = self._dispatcher.start().spaces
+        except BaseException:
+            self._finalizer()
+            raise
+        self._notices = Notices(keys, self.action_space)
+
+    @overload
+    def get(
+        self, blocking: Literal[True] = True, timeout: float | None = None
+    ) -> TemporalDictTensor: ...
+    @overload
+    def get(self, blocking: bool, timeout: float | None = None) -> TemporalDictTensor | None: ...
+    def get(self, blocking: bool = True, timeout: float | None = None) -> TemporalDictTensor | None:
+        """The batch of the oldest request, `[B, T, ...]`. It is yours: nothing overwrites it.
+
+        Args:
+            blocking: if false, return `None` when the batch is not ready.
+            timeout: the seconds to wait before `TimeoutError`, after which `get` may be called
+                again. With `n_workers=0`, the steps are played in this call, however long it takes.
+
+        Raises:
+            WorkerError: a worker raised or died. The batcher is then closed.
+        """
+        dispatcher = self._open()
+        _check_timeout(timeout)
+        if not dispatcher.pending:
+            raise RuntimeError(
+                "get has nothing to return: no request is pending. Call execute first."
+            )
+        try:
+            ready = dispatcher.wait(timeout if blocking else 0)
+        except Warning:
+            raise  # a restart, with warnings turned into errors: the batcher is still sound
+        except Exception as error:
+            self._shut_down(f"an earlier {type(error).__name__}")
+            raise
+        if not ready:
+            if not blocking:
+                return None
+            raise TimeoutError(
+                f"No batch after {timeout:g} s: still waiting for {dispatcher.late()}. An "
+                "environment may be slow or stuck. Wait again, or close the batcher."
+            )
+        job = dispatcher.pending[0]
+        batch = assemble(job, dispatcher.backend.slots)
+        self._notices.watch(job.replies.values(), batch)
+        self._received(job)
+        del dispatcher.pending[0]
+        return batch
+
+    def update(self, state_dict: Mapping[str, Tensor]) -> None:
+        """Copy weights and buffers for later requests. Pending requests keep the ones they had."""
+        self._open().update(state_dict)
+
+    @property
+    def policy_version(self) -> int:
+        """The number of calls to `update` so far."""
+        return self._open().policy_version
+
+    def close(self) -> None:
+        """End the workers and free their memory, within five seconds. Safe to call twice."""
+        if self._dispatcher is not None:
+            self._shut_down("close()")
+            self._notices.report_missing()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _received(self, job: Job) -> None:
+        """Called when a job's batch is handed over."""
+
+    def _start_over(self) -> None:
+        """Called when a request is abandoned, so that the next one does not go on from it."""
+
+    def _open(self) -> Dispatcher:
+        if self._dispatcher is None:
+            raise RuntimeError(
+                f"This batcher was closed by {self._closed_by}, and its workers are gone. "
+                "Make a new one; a `with` block closes its batcher at the end."
+            )
+        return self._dispatcher
+
+    def _shut_down(self, reason: str) -> None:
+        with uninterrupted():
+            self._dispatcher, self._closed_by = None, reason
+            self._finalizer()
+
+    def _require_idle(self, call: str) -> None:
+        if self._open().pending:
+            raise RuntimeError(f"{call} was called while a request is pending. Call get first.")
+
+    def _require_room(self) -> None:
+        if len(self._open().pending) == self._max_pending:
+            raise RuntimeError(
+                f"max_pending={self._max_pending} requests are pending already. "
+                "Call get first, or make the batcher with a larger max_pending."
+            )
+
+    def _require_memory(self, n_steps: int, what: str, remedy: str) -> None:
+        """Refuse a request whose slots and batch cannot fit, going by the spaces alone."""
+        if n_steps > self._largest:
+            parts = leaves(self.observation_space, "frame") + leaves(self.action_space, "action")
+            step = 32 + 2 * sum(math.prod(part.shape) * part.dtype.itemsize for part in parts)
+            require_memory(n_steps * step * (self._max_pending + 1), what, remedy)
+            self._largest = n_steps
+
+    def _submit(self, whole: Request, rows: list[Array], info: Arrays) -> None:
+        """Split a request for the whole batch between the workers, and send it.
+
+        Call it under `uninterrupted`, together with whatever records that it was sent.
+        """
+        dispatcher = self._open()
+        job = Job(
+            rows={w: share for w, share in enumerate(rows) if len(share)}, requests={}, info={}
+        )
+        for worker, share in job.rows.items():
+            job.requests[worker] = whole._replace(
+                seeds=[whole.seeds[row] for row in share.tolist()],
+                agent_info={key: values[share] for key, values in whole.agent_info.items()},
+                env_info={key: values[share] for key, values in whole.env_info.items()},
+            )
+        job.info = {f"agent_info/{key}": values for key, values in whole.agent_info.items()}
+        job.info |= {f"env_info/{key}": values for key, values in whole.env_info.items()}
+        job.info |= info
+        job.info["policy_version"] = np.full(len(whole.seeds), dispatcher.policy_version, np.int64)
+        dispatcher.submit(job)
+
+    def _collect(self, execute: Callable[[], None], timeout: float | None) -> TemporalDictTensor:
+        self._require_idle("collect")
+        _check_timeout(timeout)
+        try:
+            execute()
+            return self.get(timeout=timeout)
+        except BaseException:
+            with uninterrupted():
+                if self._dispatcher is not None and self._dispatcher.pending:
+                    self._dispatcher.drop()
+                    self._start_over()
+            raise
+
+
+def _check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+        raise ValueError(f"timeout is {timeout!r}. Give seconds, 0 or more, or None for no limit.")

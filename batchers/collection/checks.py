@@ -1,0 +1,141 @@
+"""Holds an agent to its contract at every step, for the price of one comparison."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..environments.spaces import Arrays, Leaf
+
+# A batch has these keys already, with or without a leading underscore.
+RESERVED = frozenset(
+    {"frame", "reward", "last_action", "episode_start"}
+    | {"terminated", "truncated", "done", "episode_return", "episode_length"}
+)
+
+
+class AgentChecks:
+    """Remembers what the agent returned first. Whatever differs later is looked at closely."""
+
+    def __init__(self, actions: list[Leaf], info_keys: Sequence[str]) -> None:
+        self._actions, self._info_keys = actions, info_keys
+        self._passed: list[Any] = []
+        self._outputs: dict[str, str] | None = None
+        self._state: dict[str, str] | None = None
+
+    def step(self, result: Any, n: int) -> tuple[Arrays, dict[str, Tensor]]:
+        """The outputs as arrays, and the next state, from what `forward` returned for n rows."""
+        try:
+            output, state = result
+            arrays: Arrays = {}
+            found: list[Any] = [n]
+            for key, tensor in output.items():
+                array = arrays[key] = tensor.numpy()
+                found += key, array.shape, array.dtype
+            for key, tensor in state.items():
+                found += key, tensor.shape, tensor.dtype
+        except (AttributeError, RuntimeError, TypeError, ValueError):
+            return self._inspect(result, n)
+        if found != self._passed:
+            self._inspect(result, n)
+            self._passed = found
+        return arrays, dict(state.items())
+
+    def initial_state(self, state: Any, n: int) -> dict[str, Tensor]:
+        """What `initial_state` returned for n rows, checked."""
+        described = _describe(state, n, "initial_state", "state")
+        if self._state is None:
+            self._state = described
+        _compare(self._state, described, "state", "initial_state first returned")
+        return dict(state.items())
+
+    def _inspect(self, result: Any, n: int) -> tuple[Arrays, dict[str, Tensor]]:
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(
+                f"forward returned a {type(result).__name__}, not a pair. Return the outputs and "
+                'the next state: return {"action": action}, state.'
+            )
+        output, state = result[0], {} if result[1] is None else result[1]
+        described = _describe(output, n, "forward", "output", self._actions)
+        if self._outputs is None:
+            self._check_names(output)
+            self._outputs = described
+        _compare(self._outputs, described, "output", "the first step returned")
+        next_state = _describe(state, n, "forward", "state")
+        _compare(self._state or {}, next_state, "state", "initial_state returned")
+        arrays = {}
+        for key, tensor in output.items():
+            try:
+                arrays[key] = tensor.numpy(force=True)
+            except TypeError:
+                raise TypeError(
+                    f'The output "{key}" is {tensor.dtype} ({tensor.layout}), which NumPy cannot '
+                    "store. Return a dense tensor, converted with .float()."
+                ) from None
+        return arrays, dict(state.items())
+
+    def _check_names(self, output: Mapping[str, Tensor]) -> None:
+        for key in output:
+            taken = key.partition("/")[0] in RESERVED or key in self._info_keys
+            if taken or key.startswith("_") or not key:
+                raise ValueError(
+                    f'The output name "{key}" is reserved, as are {sorted(RESERVED)}, the '
+                    'info_keys, and names that start with "_". Call it something else.'
+                )
+
+
+def _describe(
+    tensors: Any, n: int, method: str, what: str, actions: Sequence[Leaf] = ()
+) -> dict[str, str]:
+    """Each key's shape and dtype in words, once all are known to be tensors of n rows."""
+    if not isinstance(tensors, Mapping):
+        raise TypeError(
+            f"{method} returned a {type(tensors).__name__} as the {what}. Return a dict of tensors."
+        )
+    for key, tensor in tensors.items():
+        if not isinstance(key, str) or not isinstance(tensor, Tensor):
+            raise TypeError(
+                f'The {what} "{key}" is a {type(tensor).__name__}. Return tensors under flat '
+                'string keys, such as "action" or "action/fire".'
+            )
+    for leaf in actions:
+        _check_action(leaf, tensors, n)
+    for key, tensor in tensors.items():
+        if tensor.shape[:1] != (n,):
+            raise ValueError(
+                f'The {what} "{key}" has shape {list(tensor.shape)}, but the batch has {n} rows. '
+                f"Have {method} return [{n}, ...]: one row per environment."
+            )
+    return {
+        k: f"[{', '.join(['n', *map(str, v.shape[1:])])}] {v.dtype}" for k, v in tensors.items()
+    }
+
+
+def _check_action(leaf: Leaf, output: Mapping[str, Tensor], n: int) -> None:
+    shape = [n, *leaf.shape]
+    if leaf.key not in output:
+        raise ValueError(
+            f'The agent returned {list(output)}, but no "{leaf.key}". Return "{leaf.key}" with '
+            f"shape {shape}, for {leaf.space}."
+        )
+    action = output[leaf.key]
+    if list(action.shape) != shape:
+        raise ValueError(
+            f'"{leaf.key}" has shape {list(action.shape)}, but {n} environments with {leaf.space} '
+            f"need {shape}. Return one action per row; squeeze(-1) or unsqueeze(-1) may be missing."
+        )
+    if action.is_floating_point() != (leaf.dtype.kind == "f") or action.is_complex():
+        raise TypeError(
+            f'"{leaf.key}" is {action.dtype}, but {leaf.space} takes {leaf.dtype}. '
+            f"Convert it with {'.float()' if leaf.dtype.kind == 'f' else '.long()'}."
+        )
+
+
+def _compare(expected: dict[str, str], found: dict[str, str], what: str, source: str) -> None:
+    for key in expected | found:
+        if expected.get(key) != found.get(key):
+            raise ValueError(
+                f'The {what} "{key}" is {found.get(key, "missing")}, but {source} '
+                f"{expected.get(key, 'no such key')}. Keep the keys, shapes and dtypes the same "
+                "at every step."
+            )

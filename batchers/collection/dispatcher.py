@@ -1,0 +1,153 @@
+"""The caller's side of the workers: which requests are in flight, with which weights."""
+
+import dataclasses
+import itertools
+import time
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..backends import Backend
+from ..environments.making import check_same_spaces
+from ..environments.spaces import Array, Arrays
+from ..interrupts import uninterrupted
+from .messages import Failure, Message, Ready, Reply, Request, Setup, WorkerError
+
+START_LIMIT = 600.0  # seconds for the workers to make their environments
+
+
+@dataclass
+class Job:
+    """One `execute`. The dicts are keyed by worker."""
+
+    rows: dict[int, Array]  # which rows of the batch each worker plays
+    requests: dict[int, Request]
+    info: Arrays  # what the batch's `info` holds, as far as it is known in advance
+    replies: dict[int, Reply] = field(default_factory=dict)
+
+    def awaited(self) -> list[int]:
+        """The workers that have not answered yet."""
+        return [worker for worker in self.requests if worker not in self.replies]
+
+
+class Dispatcher:
+    """Sends jobs to a back end's workers, gathers their replies, and replaces workers that die."""
+
+    def __init__(self, backend: Backend, setups: list[Setup], max_restarts: int) -> None:
+        self.backend = backend
+        self.pending: list[Job] = []
+        self.policy_version = 0
+        self._setups, self._max_restarts = setups, max_restarts
+        self._restarts = 0
+        self._ids = itertools.count()
+        self._latest = 0  # the weight memory that the last `update` wrote
+        self._state_dicts: dict[int, dict[str, Tensor]] = {}
+        self._running: dict[int, list[int]] = {}  # from each worker's last reply
+
+    def start(self) -> Ready:
+        """Start the workers, and wait until all have made their environments."""
+        self.backend.start(self._setups)
+        deadline = time.monotonic() + START_LIMIT
+        ready: dict[int, Ready] = {}
+        while awaited := [setup.worker for setup in self._setups if setup.worker not in ready]:
+            if not (senders := self.backend.wait(awaited, deadline - time.monotonic())):
+                raise WorkerError(
+                    f"{self._name(awaited[0])} did not start within {START_LIMIT:g} s. "
+                    "Make the batcher with n_workers=0 to see where it is stuck."
+                )
+            for worker in senders:
+                message = self.backend.receive(worker)
+                if not isinstance(message, Ready):
+                    raise WorkerError(self._explain(worker, message))
+                ready[worker] = message
+        for message in ready.values():
+            check_same_spaces(ready[0].spaces, message.spaces)
+        return ready[0]
+
+    @torch.no_grad()
+    def update(self, state_dict: Mapping[str, Tensor]) -> None:
+        """Copy the weights into memory that no pending request reads, and make it the latest."""
+        layout = self._setups[0].weight_layout
+        layout.check(state_dict)
+        taken = {self._latest, *(r.weights for job in self.pending for r in job.requests.values())}
+        free = min(set(range(len(self.backend.weights))) - taken)
+        if free not in self._state_dicts:
+            self._state_dicts[free] = layout.views(self.backend.weights[free].view(layout.size))
+        for name, tensor in self._state_dicts[free].items():
+            tensor.copy_(state_dict[name])
+        self._latest, self.policy_version = free, self.policy_version + 1
+
+    def submit(self, job: Job) -> None:
+        """Send `job` with the latest weights, to be written into slots that are free."""
+        taken = {request.slot for other in self.pending for request in other.requests.values()}
+        slot, job_id = min(set(range(len(taken) + 1)) - taken), next(self._ids)
+        for worker, request in job.requests.items():
+            job.requests[worker] = request._replace(
+                id=job_id, slot=slot, weights=self._latest, policy_version=self.policy_version
+            )
+        self.pending.append(job)
+        for worker, request in job.requests.items():
+            self.backend.send(worker, request)
+
+    def wait(self, timeout: float | None) -> bool:
+        """Whether every worker has answered the oldest job within `timeout` seconds."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while awaited := self.pending[0].awaited():
+            left = None if deadline is None else deadline - time.monotonic()
+            if not (senders := self.backend.wait(awaited, left)):
+                return False
+            with uninterrupted():
+                for worker in senders:
+                    self._file(worker, self.backend.receive(worker))
+        return True
+
+    def late(self) -> str:
+        """The workers that the oldest job waits for, in words."""
+        return " and ".join(self._name(worker) for worker in self.pending[0].awaited())
+
+    def drop(self) -> None:
+        """Abandon every pending job. A worker takes requests in order, so their slots are free."""
+        jobs, self.pending = self.pending, []
+        for job in jobs:
+            for worker in job.awaited():
+                self.backend.cancel(worker, job.requests[worker].id)
+
+    def _file(self, worker: int, message: Message) -> None:
+        owed = [job for job in self.pending if worker in job.awaited()]
+        if isinstance(message, Failure):
+            self._replace(worker, message, owed)
+        elif isinstance(message, Reply) and message.id == owed[0].requests[worker].id:
+            owed[0].replies[worker] = message
+            self._running[worker] = message.running
+
+    def _replace(self, worker: int, failure: Failure, owed: list[Job]) -> None:
+        """Start a worker in place of a lost one, and have it play its requests from the start."""
+        problem = self._explain(worker, failure)
+        if self._restarts == self._max_restarts:
+            spent = f"\nmax_restarts={self._max_restarts} is used up." if self._max_restarts else ""
+            raise WorkerError(problem + spent)
+        self._restarts += 1
+        setup = self._setups[worker]
+        self._setups[worker] = dataclasses.replace(setup, seed=(*setup.seed, self._restarts))
+        self.backend.start([self._setups[worker]])
+        for job in owed:
+            request = job.requests[worker]
+            self.backend.send(worker, request._replace(running=self._running.get(worker)))
+        warnings.warn(
+            f"Restart {self._restarts} of {self._max_restarts}, with new episodes: {problem}",
+            RuntimeWarning,
+            stacklevel=5,
+        )
+
+    def _explain(self, worker: int, message: Message) -> str:
+        assert isinstance(message, Failure)
+        return f"{self._name(worker)} {message.reason}"
+
+    def _name(self, worker: int) -> str:
+        setup = self._setups[worker]
+        first, last = setup.envs[0], setup.envs[-1]
+        envs = f"environment {first}" if first == last else f"environments {first}-{last}"
+        return f"worker {worker} ({envs} of {setup.make_env.name})"

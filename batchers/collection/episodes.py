@@ -1,0 +1,102 @@
+"""Batches of whole episodes."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from ..agent import Agent
+from ..data.temporal import TemporalDictTensor
+from ..environments.making import EnvSource
+from ..environments.spaces import Arrays
+from ..interrupts import uninterrupted
+from .arguments import Info, checked_seeds, per_row, whole_number
+from .batcher import Batcher
+from .messages import Request
+
+
+class EpisodeBatcher(Batcher):
+    """Plays exactly the episodes that a request asks for, each to its end, one per row.
+
+    `n_envs` is how many are played at once. The other arguments are those of `SegmentBatcher`.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        env: EnvSource,
+        *,
+        n_envs: int = 16,
+        n_workers: int = 2,
+        backend: str = "process",
+        seed: int | None = None,
+        max_episode_steps: int | None = None,
+        info_keys: Iterable[str] = (),
+        max_pending: int = 1,
+        max_restarts: int = 0,
+        n_threads: int = 1,
+    ) -> None:
+        super().__init__(
+            agent, env, n_envs=n_envs, n_workers=n_workers, backend=backend, seed=seed,
+            max_episode_steps=max_episode_steps, info_keys=info_keys, max_pending=max_pending,
+            max_restarts=max_restarts, n_threads=n_threads,
+        )  # fmt: skip
+        self._last: tuple[int, Arrays, Arrays, list[int] | None] | None = None
+
+    def execute(
+        self,
+        n_episodes: int,
+        agent_info: Info | None = None,
+        env_info: Info | None = None,
+        seeds: Iterable[int] | None = None,
+    ) -> None:
+        """Ask for `n_episodes`, and return at once. Row i of the batch is episode i.
+
+        Args:
+            n_episodes: any number, more or fewer than `n_envs`.
+            agent_info: one value per episode, or a scalar for all.
+            env_info: likewise, for `env.reset(options=...)`.
+            seeds: one per episode, for `env.reset` and for `batchers.distributions`.
+        """
+        self._require_room()
+        n = whole_number("n_episodes", n_episodes, 1)
+        self._require_memory(
+            2 * n,  # an episode's seed and bookkeeping take about as much as a step
+            f"Collecting {n:,} episodes, even of one step each,",
+            "Ask for fewer episodes at a time.",
+        )
+        self._send(
+            n,
+            per_row("agent_info", {} if agent_info is None else agent_info, n, "episode"),
+            per_row("env_info", {} if env_info is None else env_info, n, "episode"),
+            None if seeds is None else checked_seeds(seeds, n),
+        )
+
+    def reexecute(self) -> None:
+        """The last request again, with the latest weights: new episodes, unless it named seeds."""
+        self._require_room()
+        if self._last is None:
+            raise RuntimeError("reexecute has no request to repeat. Call execute first.")
+        self._send(*self._last)
+
+    def collect(
+        self,
+        n_episodes: int,
+        agent_info: Info | None = None,
+        env_info: Info | None = None,
+        seeds: Iterable[int] | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> TemporalDictTensor:
+        """`execute`, then `get`. If it is interrupted or times out, its request is dropped."""
+        return self._collect(lambda: self.execute(n_episodes, agent_info, env_info, seeds), timeout)
+
+    def _send(self, n: int, agent_info: Arrays, env_info: Arrays, seeds: list[int] | None) -> None:
+        used = seeds or self._seeds.take(n)
+        request = Request(used, agent_info, env_info, n_timesteps=None, autoreset=False, reset=True)
+        # Episodes are dealt out in advance: were they taken on demand, timing would decide which
+        # ones share a forward pass, and so how their floats are rounded.
+        n_workers = len(self._shares)
+        rows = [np.arange(worker, n, n_workers) for worker in range(n_workers)]
+        with uninterrupted():
+            self._submit(request, rows, {"seed": np.array(used, np.int64)})
+            self._last = n, agent_info, env_info, seeds

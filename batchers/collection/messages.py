@@ -1,0 +1,84 @@
+"""What a batcher and its workers say to each other. Steps and weights travel through `Memory`."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from ..agent import Agent
+from ..environments.making import EnvMaker, Spaces
+from ..environments.spaces import Array, Arrays
+from .weights import WeightLayout
+
+Layout = tuple[tuple[str, str, tuple[int, ...]], ...]  # each column's key, dtype and shape
+
+
+class WorkerError(RuntimeError):
+    """A worker raised or died. The message names it, its environment, and the cause."""
+
+    __module__ = "batchers"
+
+
+class Memory(Protocol):
+    """Bytes that both a batcher and a worker can reach."""
+
+    def view(self, size: int) -> Array:
+        """The first `size` bytes as uint8. The memory grows if need be, and keeps its contents."""
+
+
+@dataclass
+class Setup:
+    """All that a worker needs to start."""
+
+    worker: int
+    envs: range  # its share of the batcher's environments
+    make_env: EnvMaker
+    info_keys: tuple[str, ...]
+    agent: Agent
+    weight_layout: WeightLayout
+    seed: tuple[int, ...]  # for the global generators of torch, NumPy and `random`
+    n_workers: int
+    n_threads: int
+    episode_limit: int
+
+
+class Request(NamedTuple):
+    """One worker's share of an `execute`: some rows of the batch. Arrays have one entry per row."""
+
+    seeds: list[int]
+    agent_info: Arrays
+    env_info: Arrays
+    n_timesteps: int | None  # None plays every row to its end
+    autoreset: bool  # whether a row goes on with a new episode when one ends
+    reset: bool  # whether to start new episodes instead of going on with the last request's
+    # The dispatcher fills in the rest.
+    id: int = 0
+    slot: int = 0  # which slot memory to write
+    weights: int = 0  # which weight memory to read
+    policy_version: int = 0
+    running: list[int] | None = None  # for a replacement worker: the rows that had not finished
+
+
+class Reply(NamedTuple):
+    """A request was played, and its steps are in its slot."""
+
+    id: int
+    layout: Layout
+    n_steps: int
+    lockstep: bool  # whether every row took every step
+    first_state: Arrays  # the agent's state before each row's first step
+    running: list[int]  # the rows that can go on
+    info_keys: tuple[set[str], set[str], set[str]] | None  # those seen, filled and unreadable
+
+
+class Ready(NamedTuple):
+    """A worker has made its environments."""
+
+    spaces: Spaces
+
+
+class Failure(NamedTuple):
+    """A worker is gone, for this reason."""
+
+    reason: str
+
+
+Message = Ready | Reply | Failure

@@ -1,0 +1,130 @@
+"""Batches of fixed-length pieces of episodes."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from ..agent import Agent
+from ..data.temporal import TemporalDictTensor
+from ..environments.making import EnvSource
+from ..environments.spaces import Arrays
+from ..interrupts import uninterrupted
+from .arguments import Info, per_row, whole_number
+from .batcher import Batcher
+from .dispatcher import Job
+from .messages import Request
+
+
+class SegmentBatcher(Batcher):
+    """Plays the next `n_timesteps` of every environment per request: `[n_envs, n_timesteps, ...]`.
+
+    Args:
+        agent: is copied; `update` sends it new weights.
+        env: a Gymnasium id, or a function that makes one environment.
+        n_envs: the total over all workers.
+        n_timesteps: the steps per environment and request.
+        autoreset: whether a new episode follows in the same row when one ends. If false, the row
+            stops there, and its environment is left out of later batches until `reset`.
+        n_workers: the number of processes, at most `n_envs`. 0 plays in the caller, for a debugger.
+        backend: `"process"`.
+        seed: decides every episode. `None` gives new ones each time.
+        max_episode_steps: truncates episodes. It replaces the limit of an id, and adds to any that
+            a function's environment has.
+        info_keys: entries of the environment's info dict to store, and to show to the agent.
+        max_pending: how many requests may be in flight.
+        max_restarts: how many times in all a worker that raises or dies is replaced.
+        n_threads: torch's threads in each worker process.
+
+    Attributes:
+        n_running: the environments that had not finished by the last batch.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        env: EnvSource,
+        *,
+        n_envs: int,
+        n_timesteps: int,
+        autoreset: bool = True,
+        n_workers: int = 2,
+        backend: str = "process",
+        seed: int | None = None,
+        max_episode_steps: int | None = None,
+        info_keys: Iterable[str] = (),
+        max_pending: int = 1,
+        max_restarts: int = 0,
+        n_threads: int = 1,
+    ) -> None:
+        self._n_timesteps = whole_number("n_timesteps", n_timesteps, 1)
+        self._autoreset = bool(autoreset)
+        super().__init__(
+            agent, env, n_envs=n_envs, n_workers=n_workers, backend=backend, seed=seed,
+            max_episode_steps=max_episode_steps, info_keys=info_keys, max_pending=max_pending,
+            max_restarts=max_restarts, n_threads=n_threads,
+        )  # fmt: skip
+        self._agent_info: Arrays = {}
+        self._env_info: Arrays = {}
+        self._reset_next, self.n_running = True, self.n_envs
+        try:
+            self._require_memory(
+                self.n_envs * self._n_timesteps,
+                f"Collecting {self.n_envs:,} environments x {self._n_timesteps:,} steps",
+                "Lower n_envs, n_timesteps or max_pending, or make the observations smaller.",
+            )
+        except MemoryError:
+            self.close()
+            raise
+
+    def reset(self, agent_info: Info | None = None, env_info: Info | None = None) -> None:
+        """Have the next request start new episodes everywhere.
+
+        Args:
+            agent_info: one value per environment, or a scalar for all. `None` keeps the last.
+            env_info: likewise. It reaches `env.reset(options=...)` at every reset from now on.
+        """
+        self._require_idle("reset")
+        self._agent_info, self._env_info = (
+            self._per_env("agent_info", agent_info, self._agent_info),
+            self._per_env("env_info", env_info, self._env_info),
+        )
+        self._start_over()
+
+    def execute(self, agent_info: Info | None = None) -> None:
+        """Ask for the next segment, and return at once. New `agent_info` holds from its start."""
+        self._require_room()
+        if not self.n_running:
+            raise RuntimeError(
+                "Every episode has ended (n_running is 0), so there is no step left to play. "
+                "Call reset, or make the batcher with autoreset=True."
+            )
+        self._agent_info = self._per_env("agent_info", agent_info, self._agent_info)
+        seeds = self._seeds.take(self.n_envs)  # used at a reset, or by a replacement worker
+        request = Request(
+            seeds, self._agent_info, self._env_info, self._n_timesteps, self._autoreset,
+            self._reset_next,
+        )  # fmt: skip
+        with uninterrupted():
+            self._submit(
+                request, self._shares, {"env_index": np.arange(self.n_envs, dtype=np.int64)}
+            )
+            self._reset_next = False
+
+    def collect(
+        self, agent_info: Info | None = None, *, timeout: float | None = None
+    ) -> TemporalDictTensor:
+        """`execute`, then `get`.
+
+        If it is interrupted or times out, its steps are lost. The next request then starts new
+        episodes, so that no row goes on from steps that nobody saw.
+        """
+        return self._collect(lambda: self.execute(agent_info), timeout)
+
+    def _per_env(self, name: str, info: Info | None, previous: Arrays) -> Arrays:
+        return previous if info is None else per_row(name, info, self.n_envs, "environment")
+
+    def _received(self, job: Job) -> None:
+        self.n_running = sum(len(reply.running) for reply in job.replies.values())
+
+    def _start_over(self) -> None:
+        self._reset_next, self.n_running = True, self.n_envs

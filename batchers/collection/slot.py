@@ -1,0 +1,77 @@
+"""Where a worker writes steps: a table in `Memory`, with one record per step, in playing order."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ..environments.spaces import Array, Arrays
+from ..memory import require_memory
+from .messages import Layout, Memory
+
+_UNCHECKED = 2**24  # bytes; asking the system what is free takes longer than filling a small slot
+
+
+class Slot:
+    """A growing table. A column appears, or changes its dtype, when a value first needs that."""
+
+    def __init__(self, memory: Memory, n_workers: int) -> None:
+        self.layout: Layout = ()
+        self.n_steps = 0
+        self._memory = memory
+        self._n_workers = n_workers
+        self._capacity = 0
+        self._columns: Arrays = {}
+        self._span = slice(0, 0)
+
+    def clear(self, capacity: int) -> None:
+        """Start again from the top, with room for at least `capacity` steps."""
+        self.n_steps = 0
+        if capacity > self._capacity:
+            self._map(self.layout, capacity)
+
+    def add(self, n: int) -> None:
+        """Add n records, which `put` then fills."""
+        self._span = slice(self.n_steps, self.n_steps + n)
+        self.n_steps += n
+        if self.n_steps > self._capacity:
+            self._map(self.layout, self.n_steps * 3 // 2)
+
+    def put(self, key: str, values: Array) -> None:
+        """Write one column `[n, ...]` of the newest records."""
+        column = self._columns.get(key)
+        if column is None or column.dtype != values.dtype:
+            kept = {name: old[: self.n_steps].copy() for name, old in self._columns.items()}
+            others = (entry for entry in self.layout if entry[0] != key)
+            self._map((*others, (key, values.dtype.str, values.shape[1:])), self._capacity)
+            for name, old in kept.items():
+                self._columns[name][: self.n_steps] = old
+            column = self._columns[key]
+        column[self._span] = values
+
+    def _map(self, layout: Layout, capacity: int) -> None:
+        size = capacity * _record(layout).itemsize
+        if size > _UNCHECKED:
+            # Every worker grows at once, and `get` needs room for the batch as well.
+            require_memory(
+                (2 * size - self._capacity * _record(self.layout).itemsize) * self._n_workers,
+                f"A batch of {capacity:,} steps per worker, with the agent's outputs,",
+                "Ask for fewer steps or episodes at a time, set max_episode_steps if episodes "
+                "may never end, or have the agent output less.",
+            )
+        self._columns = read_slot(self._memory, layout, capacity)
+        self.layout, self._capacity = layout, capacity
+
+
+def read_slot(memory: Memory, layout: Layout, n_steps: int) -> Arrays:
+    """The columns `[n_steps, ...]` of a slot, as views."""
+    if not layout:
+        return {}
+    record = _record(layout)
+    records = memory.view(n_steps * record.itemsize).view(record)
+    return {key: records[key] for key, _, _ in layout}
+
+
+@functools.lru_cache(maxsize=64)
+def _record(layout: Layout) -> np.dtype[Any]:
+    return np.dtype(list(layout), align=True)

@@ -1,0 +1,105 @@
+"""An agent's copy for the workers, and its weights as plain bytes."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..agent import Agent
+from ..environments.spaces import Array
+
+
+class WeightLayout:
+    """Where each tensor of an agent's `state_dict` lies in a run of `size` bytes."""
+
+    def __init__(self, agent: Agent) -> None:
+        self.size = 64
+        self._places: dict[str, tuple[int, torch.Size, torch.dtype]] = {}
+        for name, tensor in agent.state_dict().items():
+            if not isinstance(tensor, Tensor) or torch.nn.parameter.is_lazy(tensor):
+                raise TypeError(
+                    f'"{name}" in the agent\'s state_dict is a {type(tensor).__name__}, which '
+                    "update could not copy. Keep such values in buffers, and run lazy modules "
+                    "once before making the batcher."
+                )
+            self._places[name] = (self.size, tensor.shape, tensor.dtype)
+            self.size += -(-tensor.nbytes // 64) * 64
+
+    def views(self, memory: Array) -> dict[str, Tensor]:
+        """A `state_dict` whose tensors are windows on `memory`."""
+        data = torch.from_numpy(memory)
+        return {
+            name: data[start : start + shape.numel() * dtype.itemsize].view(dtype).view(shape)
+            for name, (start, shape, dtype) in self._places.items()
+        }
+
+    def check(self, state_dict: Mapping[str, Tensor]) -> None:
+        """Refuse weights that are not this agent's."""
+        fix = "Give the state_dict() of an agent built like the one that the batcher was given."
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"update got a {type(state_dict).__name__}. {fix}")
+        if state_dict.keys() != self._places.keys():
+            missing = [name for name in self._places if name not in state_dict]
+            unexpected = [name for name in state_dict if name not in self._places]
+            raise ValueError(
+                f"The weights do not fit: missing {missing}, unexpected {unexpected}. {fix}"
+            )
+        for name, (_, shape, _) in self._places.items():
+            given = state_dict[name]
+            if not isinstance(given, Tensor):
+                raise TypeError(f'The weight "{name}" is a {type(given).__name__}. {fix}')
+            if given.shape != shape:
+                raise ValueError(
+                    f'The weight "{name}" has shape {list(given.shape)}, but the agent\'s has '
+                    f"{list(shape)}. {fix}"
+                )
+
+
+def copy_agent(agent: Agent) -> Agent:
+    """A copy of `agent` for acting: on the CPU, in eval mode, and sharing nothing with it."""
+    if not isinstance(agent, Agent):
+        raise TypeError(
+            f"agent is {agent!r}, which is no instance of batchers.Agent. Subclass Agent, and "
+            "pass an instance: MyAgent(), not MyAgent."
+        )
+    try:
+        with _PlainTensors():
+            return copy.deepcopy(agent).cpu().eval()
+    except TypeError as error:
+        raise unsendable("agent", agent, copy.deepcopy, error) from error
+
+
+def unsendable(name: str, value: Any, send: Callable[[Any], Any], error: Exception) -> TypeError:
+    """The error for a `value` that `send` failed on. It names the innermost attribute at fault."""
+
+    def fails(part: Any) -> bool:
+        try:
+            send(part)
+        except Exception as other:
+            return str(other) == str(error)
+        return False
+
+    for _ in range(8):  # objects can refer to themselves
+        parts = dict(getattr(value, "__dict__", {}))
+        parts |= parts.pop("_modules", {})
+        culprit = next((key for key, part in parts.items() if fails(part)), None)
+        if culprit is None:
+            break
+        name, value = f"{name}.{culprit}", parts[culprit]
+    return TypeError(
+        f"{name}, a {type(value).__name__}, cannot be pickled for the workers: {error}. Open "
+        "files, locks and connections where they are used: inside the env function, or on the "
+        "agent's first step."
+    )
+
+
+class _PlainTensors(TorchFunctionMode):
+    """Lets `deepcopy` pass a tensor with a history, such as a hidden state kept on the module."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not (args[0].is_leaf and args[0].is_cpu):
+            return args[0].detach().to("cpu", copy=True)
+        return func(*args, **(kwargs or {}))

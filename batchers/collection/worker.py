@@ -1,0 +1,62 @@
+"""A worker, wherever it runs: an agent, some environments, and the memory that it shares."""
+
+import random
+import traceback
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..environments.env_list import EnvList
+from .messages import Failure, Memory, Ready, Reply, Request, Setup
+from .rollout import Rollout
+from .slot import Slot
+
+
+class Worker:
+    """Loads the weights that a request names, and plays it."""
+
+    def __init__(self, setup: Setup, weights: Sequence[Memory], slots: Sequence[Memory]) -> None:
+        self.cancelled = -1  # requests up to this id are abandoned; any thread may set it
+        self._setup = setup
+        self._envs = EnvList(setup.info_keys)
+        self._slots = [Slot(memory, setup.n_workers) for memory in slots]
+        self._weights = weights
+        self._state_dicts: dict[int, dict[str, Tensor]] = {}
+        self._policy_version = 0
+
+    def start(self) -> Ready:
+        """Seed this worker's global generators, and make its environments."""
+        setup = self._setup
+        seeds = np.random.SeedSequence(setup.seed).generate_state(6).tolist()
+        torch.default_generator.manual_seed(seeds[0])
+        np.random.seed(seeds[1:3])
+        random.seed(bytes(np.array(seeds[3:])))
+        self._envs.open(setup.make_env, len(setup.envs))
+        self._rollout = Rollout(setup.agent, self._envs, setup.episode_limit)
+        return Ready(self._envs.spaces)
+
+    @torch.inference_mode()
+    def play(self, request: Request) -> Reply:
+        """Play `request` into the slot that it names."""
+        if request.policy_version != self._policy_version:
+            if request.weights not in self._state_dicts:
+                layout = self._setup.weight_layout
+                memory = self._weights[request.weights].view(layout.size)
+                self._state_dicts[request.weights] = layout.views(memory)
+            self._setup.agent.load_state_dict(self._state_dicts[request.weights])
+            self._policy_version = request.policy_version
+        slot = self._slots[request.slot]
+        return self._rollout.play(request, slot, lambda: request.id <= self.cancelled)
+
+    def failure(self, error: BaseException) -> Failure:
+        """`error` in words, with the environment that was being called."""
+        busy = self._envs.busy
+        place = "" if busy is None else f" in environment {self._setup.envs[busy]}"
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        return Failure(f"failed{place}: {summary}\n\n{''.join(traceback.format_exception(error))}")
+
+    def close(self) -> None:
+        """Close the environments."""
+        self._envs.close()

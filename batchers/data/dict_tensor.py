@@ -1,0 +1,229 @@
+"""Named tensors that share a first dimension."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+    Rows = int | slice | Tensor | np.ndarray[Any, Any] | list[int] | list[bool]
+
+FORMAT_VERSION = 1  # of a pickled container
+
+
+class DictTensor(Mapping[str, Tensor]):
+    """A mapping of names to tensors `[B, ...]`.
+
+    A string index gives a tensor; any other index gives rows. `len` counts the keys, as for any
+    mapping, and `n_elems()` is B. Only `set` changes a container: other methods return a new one,
+    which shares its tensors with the old one where it can.
+    """
+
+    __module__ = "batchers"  # pickles name the public path, so that files can move
+
+    def __init__(self, mapping: Mapping[str, Tensor] | None = None) -> None:
+        self._tensors: dict[str, Tensor] = {}
+        for key, tensor in (mapping or {}).items():
+            self.set(key, tensor)
+
+    def n_elems(self) -> int:
+        """B, the number of rows; 0 without any key."""
+        for tensor in self._tensors.values():
+            return tensor.shape[0]
+        return 0
+
+    def set(self, key: str, tensor: Tensor) -> None:
+        """Add or replace one tensor `[B, ...]`, in place. `d[key] = tensor` does the same."""
+        if not isinstance(key, str):
+            raise TypeError(f"The key {key!r} is not a string. Name each tensor with a string.")
+        if not isinstance(tensor, Tensor):
+            raise TypeError(
+                f'"{key}" is a {type(tensor).__name__}, not a tensor. Convert it with '
+                'torch.as_tensor, and give nested values flat keys such as "frame/goal".'
+            )
+        self._check_shape(key, tensor)
+        self._tensors[key] = tensor
+
+    __setitem__ = set
+
+    def select(self, *keys: str | Iterable[str]) -> Self:
+        """Only these keys: `select("a", "b")` or `select(["a", "b"])`."""
+        names = [name for key in keys for name in ([key] if isinstance(key, str) else key)]
+        return self._with({name: self[name] for name in names})
+
+    def merge(self, other: Mapping[str, Tensor]) -> Self:
+        """The keys of both, also written `a | b`. Where both have a key, `other` wins."""
+        merged = self._with(dict(self._tensors))
+        for key, tensor in other.items():
+            merged.set(key, tensor)
+        return merged
+
+    __or__ = merge
+
+    def add_prefix(self, prefix: str) -> Self:
+        """Every key with `prefix` in front."""
+        return self._with({prefix + key: tensor for key, tensor in self.items()})
+
+    def strip_prefix(self, prefix: str) -> Self:
+        """Only the keys that start with `prefix`, without it."""
+        return self._with({k[len(prefix) :]: v for k, v in self.items() if k.startswith(prefix)})
+
+    def to(self, device: torch.device | str, *, non_blocking: bool = False) -> Self:
+        """Every tensor on `device`."""
+        if isinstance(device, torch.dtype):
+            raise TypeError(
+                f"to({device}) would also convert actions and flags. Give a device, or convert "
+                f"one key: d.set(key, d[key].to({device}))."
+            )
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def clone(self) -> Self:
+        """A copy that shares no memory."""
+        return self._map(Tensor.clone)
+
+    def detach(self) -> Self:
+        """The same values without gradients."""
+        return self._map(Tensor.detach)
+
+    @classmethod
+    def cat(cls, parts: Sequence[Self]) -> Self:
+        """The rows of `parts`, one after another. All must have the same keys."""
+        check_alike(parts, leading=1)
+        return parts[0]._with({key: torch.cat([part[key] for part in parts]) for key in parts[0]})
+
+    @overload
+    def __getitem__(self, index: str) -> Tensor: ...
+    @overload
+    def __getitem__(self, index: Rows) -> Self: ...
+    def __getitem__(self, index: str | Rows) -> Tensor | Self:
+        """A tensor by name, or rows by int, slice, indices or boolean mask. An int keeps B = 1."""
+        if isinstance(index, str):
+            try:
+                return self._tensors[index]
+            except KeyError:
+                raise KeyError(f"No key {index!r}. The keys are {list(self)}.") from None
+        rows = _row_index(index)
+        return self._map(lambda tensor: tensor[rows])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._tensors
+
+    def items(self) -> ItemsView[str, Tensor]:
+        return self._tensors.items()
+
+    def __eq__(self, other: object) -> bool:
+        """Whether both have the same keys, shapes and values."""
+        if not isinstance(other, DictTensor) or type(other) is not type(self):
+            return NotImplemented
+        return self.keys() == other.keys() and all(v.equal(other[k]) for k, v in self.items())
+
+    def __repr__(self) -> str:
+        return "\n".join(["DictTensor(", *describe(self), ")"]) if self else "DictTensor()"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, "tensors": {k: compact(v) for k, v in self.items()}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] > FORMAT_VERSION:
+            raise ValueError(
+                f"This batch was saved in format {state['version']}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade batchers."
+            )
+        self._tensors = state["tensors"]
+
+    def _check_shape(self, key: str, tensor: Tensor) -> None:
+        if tensor.ndim == 0:
+            raise ValueError(f'"{key}" is a scalar. Give it one row per element: shape [B, ...].')
+        if self._tensors and tensor.shape[0] != self.n_elems():
+            raise ValueError(
+                f'"{key}" has {tensor.shape[0]} rows, but "{next(iter(self))}" has '
+                f"{self.n_elems()}. Give every tensor the same first dimension."
+            )
+
+    def _with(self, tensors: dict[str, Tensor]) -> Self:
+        """The same rows with other keys, unchecked."""
+        new = object.__new__(type(self))
+        new.__dict__.update(self.__dict__, _tensors=tensors)
+        return new
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """`function` applied to everything that has one entry per row."""
+        return self._with({key: function(tensor) for key, tensor in self.items()})
+
+
+def unchecked(tensors: dict[str, Tensor]) -> DictTensor:
+    """A `DictTensor` around `tensors`, for loops that already know the shapes to be right."""
+    new = object.__new__(DictTensor)
+    new._tensors = tensors
+    return new
+
+
+def compact(tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy if it is a view: pickle would write all the memory behind a view."""
+    is_view = tensor.untyped_storage().nbytes() > tensor.numel() * tensor.element_size()
+    return tensor.detach().clone() if is_view else tensor
+
+
+def describe(tensors: Mapping[str, Tensor], indent: str = "    ") -> list[str]:
+    """One aligned line per key, with its shape and dtype."""
+    width = max(map(len, tensors), default=0) + 1
+    return [
+        f"{indent}{key + ':':<{width}} {list(tensor.shape)} "
+        + str(tensor.dtype).removeprefix("torch.")
+        + ("" if tensor.device.type == "cpu" else f" on {tensor.device}")
+        for key, tensor in tensors.items()
+    ]
+
+
+def check_alike(parts: Sequence[DictTensor], leading: int) -> None:
+    """Refuse parts that differ in keys, or in shape after the `leading` dimensions."""
+    if not parts:
+        raise ValueError("cat got nothing to join. Give it at least one container.")
+    first = parts[0]
+    for i, part in enumerate(parts):
+        if part.keys() != first.keys():
+            raise ValueError(
+                f"Parts 0 and {i} do not both have the keys {sorted(first.keys() ^ part.keys())}. "
+                "Use select to keep the keys that they share."
+            )
+        for key, tensor in part.items():
+            if tensor.shape[leading:] != first[key].shape[leading:]:
+                raise ValueError(
+                    f'"{key}" has shape {list(first[key].shape)} in part 0 and '
+                    f"{list(tensor.shape)} in part {i}. Join parts whose values have one shape."
+                )
+
+
+def _row_index(index: Rows) -> slice | Tensor:
+    if isinstance(index, slice):
+        return index
+    if not isinstance(index, tuple | bool):
+        rows = torch.as_tensor(index.copy() if isinstance(index, np.ndarray) else index)
+        if rows.ndim <= 1 and not (rows.is_floating_point() and rows.numel()):
+            return rows.reshape(-1) if rows.dtype == torch.bool else rows.reshape(-1).long()
+    raise IndexError(
+        f"{index!r} does not select rows. Give an int, a slice, or one dimension of indices or "
+        "booleans. For time, use step, time_slice or valid_steps."
+    )
+
+
+_pytree.register_pytree_node(
+    DictTensor,
+    lambda d: (list(d.values()), list(d)),
+    lambda tensors, keys: unchecked(dict(zip(keys, tensors, strict=True))),
+    serialized_type_name="batchers.DictTensor",
+)
+torch.serialization.add_safe_globals([DictTensor])

@@ -1,0 +1,182 @@
+"""Light distributions whose randomness belongs to the environment, not to the worker.
+
+Inside a batcher, the first dimension of a draw must be the whole batch: row i comes from the
+stream of that row's environment (or episode). So one seed gives the same episodes for any number
+of workers. Elsewhere, draws come from torch's global generator.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .streams import acting, noise
+
+__all__ = ["Beta", "Categorical", "Gaussian", "rand", "randn"]
+
+
+def rand(*shape: int) -> Tensor:
+    """Like `torch.rand(n, ...)`: uniform numbers between 0 and 1, one stream per row."""
+    return noise("uniform", shape)
+
+
+def randn(*shape: int) -> Tensor:
+    """Like `torch.randn(n, ...)`: standard normal numbers, one stream per row."""
+    return noise("normal", shape)
+
+
+class Categorical:
+    """A choice among A actions, numbered from 0.
+
+    Args:
+        logits: `[..., A]`, unnormalised.
+        action_mask: `[..., A]`, nonzero where an action is legal. A row with no legal action, as
+            in padding or a terminal state, stays finite; acting on one in a batcher is an error.
+    """
+
+    def __init__(self, *, logits: Tensor, action_mask: Tensor | None = None) -> None:
+        if action_mask is not None:
+            logits = logits.masked_fill(action_mask == 0, torch.finfo(logits.dtype).min)
+        self.logits = logits
+        self._action_mask = action_mask
+
+    @property
+    def probs(self) -> Tensor:
+        """`[..., A]`, exactly 0 for illegal actions."""
+        return self.logits.softmax(-1)
+
+    @property
+    def mode(self) -> Tensor:
+        """The most likely action, int64 `[...]`."""
+        return self._best(self.logits)
+
+    def sample(self) -> Tensor:
+        """Int64 `[...]`. Adding Gumbel noise to logits and taking the largest samples a softmax."""
+        gumbel = noise("gumbel", self.logits.shape)
+        return self._best(self.logits + (gumbel if self.logits.is_cpu else gumbel.to(self.logits)))
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        """log π(action), `[...]`, for actions `[...]`."""
+        if action.shape != self.logits.shape[:-1]:
+            raise ValueError(
+                f"The actions have shape {list(action.shape)}, but logits of shape "
+                f"{list(self.logits.shape)} need {list(self.logits.shape[:-1])}: one index each."
+            )
+        # Padding may hold anything, so an impossible index gives NaN there instead of an error.
+        index = action.long().clamp(0, self.logits.shape[-1] - 1)
+        log_prob = self.logits.log_softmax(-1).gather(-1, index.unsqueeze(-1)).squeeze(-1)
+        return log_prob.masked_fill(index != action, math.nan)
+
+    def entropy(self) -> Tensor:
+        """`[...]`. Illegal actions add nothing."""
+        log_probs = self.logits.log_softmax(-1)
+        probs = log_probs.exp()
+        return -(probs * log_probs.masked_fill(probs == 0, 0)).sum(-1)
+
+    def _best(self, scores: Tensor) -> Tensor:
+        if not acting():
+            return scores.argmax(-1)
+        if self._action_mask is not None and not self._action_mask.any(-1).all():
+            raise ValueError(
+                '"action_mask" is all false for a running episode, so no action is legal. '
+                "Have the environment give a mask at every reset and step, with one legal action "
+                "or more until the episode ends."
+            )
+        if not scores.is_cpu or scores.dtype == torch.bfloat16:
+            scores = scores.float().cpu()
+        array = scores.numpy()  # several times faster than torch on a few rows
+        if math.isnan(array.item(array.argmax())):  # argmax finds a NaN first
+            raise ValueError(
+                'The logits hold NaN, so "action" would be meaningless. Look for NaN in the '
+                "observations, or in the weights after a loss that diverged."
+            )
+        best = torch.from_numpy(array.argmax(-1, keepdims=array.ndim == 1))
+        return best if self.logits.is_cpu else best.to(self.logits.device)
+
+
+class Gaussian:
+    """Independent normal distributions over the D numbers of an action.
+
+    Args:
+        mean: `[..., D]`.
+        std: positive, `[..., D]` or anything that broadcasts to it.
+    """
+
+    def __init__(self, *, mean: Tensor, std: Tensor | float) -> None:
+        self.mean = mean
+        self.std = torch.as_tensor(std, dtype=mean.dtype, device=mean.device)
+
+    @property
+    def mode(self) -> Tensor:
+        """The most likely action, `[..., D]`."""
+        return self.mean
+
+    def sample(self) -> Tensor:
+        """`[..., D]`, without gradient."""
+        return (self.mean + self.std * noise("normal", self.mean.shape).to(self.mean)).detach()
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        """The log-density of actions `[..., D]`, summed over D: `[...]`."""
+        z = (_known(action, 0.0) - self.mean) / self.std
+        log_prob = (-0.5 * z**2 - self.std.log() - 0.5 * math.log(2 * math.pi)).sum(-1)
+        return log_prob.masked_fill(~action.isfinite().all(-1), math.nan)
+
+    def entropy(self) -> Tensor:
+        """Summed over D: `[...]`."""
+        return (self.std.log() + 0.5 * math.log(2 * math.pi * math.e)).expand_as(self.mean).sum(-1)
+
+
+class Beta:
+    """Independent Beta distributions on (0, 1) over the D numbers of an action.
+
+    Args:
+        alpha: positive, `[..., D]`. Larger values move the mass towards 1.
+        beta: positive, `[..., D]`. Larger values move it towards 0.
+    """
+
+    _EDGE = 1e-6  # values keep this far from 0 and 1, where the density may be zero or infinite
+
+    def __init__(self, *, alpha: Tensor, beta: Tensor) -> None:
+        # The zeros that `replay` pads with are no valid parameters, and would give NaN gradients.
+        self.alpha, self.beta = alpha.masked_fill(alpha == 0, 1), beta.masked_fill(beta == 0, 1)
+
+    @property
+    def mean(self) -> Tensor:
+        """`[..., D]`, the usual deterministic action."""
+        return self.alpha / (self.alpha + self.beta)
+
+    def sample(self) -> Tensor:
+        """`[..., D]`, without gradient: X / (X + Y) for two Gamma variables."""
+        x, y = _log_gamma_sample(torch.stack([self.alpha, self.beta], -1).detach()).unbind(-1)
+        return torch.sigmoid(x - y).clamp(self._EDGE, 1 - self._EDGE)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        """The log-density of values `[..., D]` in [0, 1], summed over D: `[...]`."""
+        log_prob = self._torch().log_prob(_known(action, 0.5).clamp(self._EDGE, 1 - self._EDGE))
+        return log_prob.sum(-1).masked_fill(~action.isfinite().all(-1), math.nan)  # type: ignore[no-any-return]
+
+    def entropy(self) -> Tensor:
+        """Summed over D: `[...]`."""
+        return self._torch().entropy().sum(-1)  # type: ignore[no-any-return]
+
+    def _torch(self) -> torch.distributions.Beta:
+        return torch.distributions.Beta(self.alpha, self.beta, validate_args=False)
+
+
+def _known(action: Tensor, filler: float) -> Tensor:
+    """`action` without NaN or infinity, which would get from padding into shared gradients."""
+    return action.nan_to_num(filler, filler, filler)
+
+
+def _log_gamma_sample(shape: Tensor) -> Tensor:
+    """The logarithm of Gamma(shape) samples, by the method of Marsaglia and Tsang (2000).
+
+    Each proposal is accepted 95 times in 100 or more, so all eight fail less than once in 10^10.
+    """
+    d = shape.unsqueeze(-1) + 2 / 3  # sample Gamma(shape + 1), which suits any positive shape
+    normal = randn(*shape.shape, 8).to(shape)
+    log_uniform = rand(*shape.shape, 9).to(shape).log()
+    v = (1 + normal / (9 * d).sqrt()).clamp(min=1e-6) ** 3
+    accepted = log_uniform[..., :8] < normal**2 / 2 + d * (1 - v + v.log())
+    first = accepted.byte().argmax(-1, keepdim=True)
+    return (d * v).gather(-1, first).squeeze(-1).log() + log_uniform[..., 8] / shape

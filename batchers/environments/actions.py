@@ -1,0 +1,72 @@
+"""From an agent's actions to what each environment receives."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+from gymnasium import spaces
+
+from .spaces import Array, Arrays, Leaf, leaves, nest
+
+
+class Actions:
+    """Checks and converts the actions of one action space."""
+
+    def __init__(self, space: spaces.Space[Any]) -> None:
+        self.space = space
+        self.leaves = leaves(space, "action")
+        self._parts = [(leaf, f"last_{leaf.key}", *_bounds(leaf.space)) for leaf in self.leaves]
+
+    def none(self, n: int) -> Arrays:
+        """The `last_action` of n episodes that have not taken a step: zeros."""
+        return {name: np.zeros((n, *leaf.shape), leaf.dtype) for leaf, name, _, _ in self._parts}
+
+    def convert(self, output: Arrays, received: Arrays) -> list[Any]:
+        """One action per environment, each a copy. Also puts them in `received` as `last_action`.
+
+        Shapes and dtypes are taken to be right: `AgentChecks` has seen them.
+        """
+        columns: list[list[Any]] = []
+        for leaf, name, low, high in self._parts:
+            action = output[leaf.key]
+            if type(low) is int:  # Discrete: environments expect Python ints
+                values = action.tolist() if action.dtype != bool else action.astype(int).tolist()
+                if min(values) < low or max(values) > high:
+                    _refuse(leaf, action, (action < low) | (action > high))
+                received[name] = action.astype(leaf.dtype)
+            else:
+                clipped = np.minimum(np.maximum(action, low), high).astype(leaf.dtype, copy=False)
+                is_box = isinstance(leaf.space, spaces.Box)
+                legal = np.isfinite(clipped) if is_box else clipped == action
+                if not legal.all():
+                    _refuse(leaf, action, ~legal)
+                received[name] = clipped
+                values = [clipped[i, ...].copy() for i in range(len(clipped))]
+            columns.append(values)
+        if self.leaves[0].path:
+            return [nest(self.space, iter(row)) for row in zip(*columns, strict=True)]
+        return columns[0]
+
+
+def _bounds(space: Any) -> tuple[Any, Any]:
+    """The lowest and the highest value: Python ints for a Discrete space, else arrays."""
+    if isinstance(space, spaces.Box):
+        return space.low, space.high
+    if isinstance(space, spaces.Discrete):
+        return int(space.start), int(space.start) + int(space.n) - 1
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.start, space.start + (space.nvec - 1)
+    return np.zeros(space.shape, space.dtype), np.ones(space.shape, space.dtype)
+
+
+def _refuse(leaf: Leaf, action: Array, wrong: Array) -> NoReturn:
+    value = action[wrong.reshape(len(action), -1).any(1).argmax()].tolist()
+    if isinstance(leaf.space, spaces.Box):
+        raise ValueError(
+            f'"{leaf.key}" is {value}, but {leaf.space} takes finite numbers, not NaN or infinity. '
+            "Look for them in the observations, or in the weights after a loss that diverged."
+        )
+    low, high = (np.asarray(bound).tolist() for bound in _bounds(leaf.space))
+    raise ValueError(
+        f'"{leaf.key}" is {value}, but {leaf.space} takes values from {low} to {high}. Give the '
+        "network one output per action, and add the space's start to the chosen index."
+    )

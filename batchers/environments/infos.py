@@ -1,0 +1,70 @@
+"""The entries of an environment's info dict that `info_keys` asks for, as arrays."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .spaces import Array, Arrays, fits
+
+
+class Infos:
+    """Learns each key's shape and dtype at the first reset, then copies its values."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        self.keys = keys
+        self.seen: set[str] = set()  # every key that an info dict has held
+        self.filled: set[str] = set()  # the requested keys that have held a number
+        self.unreadable: set[str] = set()  # those that have held something else, such as text
+        self._like: Arrays = {}
+
+    def settle(self, arrays: Arrays, n: int) -> None:
+        """Add zeros `[n, ...]` for each key that `arrays` lacks. An unknown key is a float32."""
+        for key in self.keys:
+            if key not in arrays:
+                like = self._like.setdefault(key, np.zeros((), np.float32))
+                arrays[key] = np.zeros((n, *like.shape), like.dtype)
+
+    def write(self, info: Mapping[str, Any], arrays: Arrays, row: int, n: int) -> None:
+        """Copy one info dict into `row` of `arrays`, which has n rows. What is missing is zero."""
+        self.seen.update(map(str, info))
+        for key in self.keys:
+            value = self._read(key, info.get(key))
+            if value is None:
+                if key in arrays:
+                    arrays[key][row] = 0
+                continue
+            like = self._like.setdefault(key, np.zeros_like(value))
+            if value.shape != like.shape:
+                raise ValueError(
+                    f'info["{key}"] has shape {list(value.shape)}, but had {list(like.shape)} at '
+                    "the first reset (where a missing key counts as a scalar). Return it from "
+                    "reset too, always with the same shape."
+                )
+            if not fits(value, like.dtype):  # FrozenLake's "prob" is 1 at reset, and then 0.33
+                like = self._like[key] = like.astype(wider(like.dtype, value.dtype))
+            if key not in arrays:
+                arrays[key] = np.zeros((n, *like.shape), like.dtype)
+            arrays[key] = arrays[key].astype(like.dtype, copy=False)
+            arrays[key][row] = value
+
+    def _read(self, key: str, value: Any) -> Array | None:
+        if value is None:
+            return None
+        try:
+            array = np.asarray(value)
+        except ValueError:  # a ragged list
+            array = np.asarray(None)
+        if array.dtype.kind not in "biuf":
+            self.unreadable.add(key)
+            return None
+        self.filled.add(key)
+        from_python = array.dtype == np.float64 and not hasattr(value, "dtype")
+        return array.astype(np.float32) if from_python else array
+
+
+def wider(a: np.dtype[Any], b: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype for a key that has held both: as in torch, a float wins over any integer."""
+    if (a.kind == "f") != (b.kind == "f"):
+        return a if a.kind == "f" else b
+    return np.promote_types(a, b)

@@ -1,0 +1,74 @@
+"""Small environments for the course and for testing an algorithm, under `batchers/`."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.classic_control import CartPoleEnv
+
+from .spaces import Array
+
+Step = tuple[Array, float, bool, bool, dict[str, Any]]
+
+
+class CartPoleNoVelocity(CartPoleEnv):
+    """CartPole that shows the cart's position and the pole's angle, but not how they move."""
+
+    def __init__(self, render_mode: str | None = None) -> None:
+        super().__init__(render_mode=render_mode)
+        high = self.observation_space.high[::2]  # type: ignore[attr-defined]
+        self.observation_space = gym.spaces.Box(-high, high, dtype=np.float32)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Array, dict[str, Any]]:
+        frame, info = super().reset(seed=seed, options=options)
+        return frame[::2], info
+
+    def step(self, action: Any) -> Step:
+        frame, reward, terminated, truncated, info = super().step(action)  # type: ignore[no-untyped-call]
+        return frame[::2], reward, terminated, truncated, info
+
+
+class OneState(gym.Env[Array, int]):
+    """One observation, and a fixed reward for each action. Its true values are known exactly."""
+
+    def __init__(self, rewards: tuple[float, ...], terminates: bool) -> None:
+        self.observation_space = gym.spaces.Box(0, 1, (1,), np.float32)
+        self.action_space = gym.spaces.Discrete(len(rewards))  # type: ignore[assignment]
+        self._rewards, self._terminates = rewards, terminates
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Array, dict[str, Any]]:
+        super().reset(seed=seed)
+        return np.ones(1, np.float32), {}
+
+    def step(self, action: int) -> Step:
+        return np.ones(1, np.float32), self._rewards[action], self._terminates, False, {}
+
+
+def register() -> None:
+    """Add the environments to Gymnasium's registry."""
+    one_state = f"{__name__}:OneState"
+    environments: dict[str, dict[str, Any]] = {
+        "CartPoleNoVelocity": {
+            "entry_point": f"{__name__}:CartPoleNoVelocity",
+            "max_episode_steps": 500,
+            "reward_threshold": 475.0,
+        },
+        # One step, whose two actions pay 1 and 2.
+        "TwoArms": {
+            "entry_point": one_state,
+            "kwargs": {"rewards": (1.0, 2.0), "terminates": True},
+        },
+        # Pays 1 for ever. Only a time limit ends it, so its value is 1 / (1 - gamma).
+        "Forever": {
+            "entry_point": one_state,
+            "kwargs": {"rewards": (1.0, 1.0), "terminates": False},
+            "max_episode_steps": 5,
+        },
+    }
+    for name, settings in environments.items():
+        if f"batchers/{name}-v0" not in gym.registry:
+            gym.register(f"batchers/{name}-v0", **settings)

@@ -1,0 +1,184 @@
+"""Scalars to TensorBoard and `metrics.csv`, and back into pandas."""
+
+from __future__ import annotations
+
+import csv
+import io
+import operator
+import os
+import time
+import weakref
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, SupportsFloat, SupportsIndex
+
+from .interrupts import uninterrupted
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from typing_extensions import Self
+
+COLUMNS = ["step", "name", "value", "wall_time"]  # the header is the mark of format version 1
+_WRITE_EVERY = 2.0  # seconds
+_ESCAPED = ("=", "+", "-", "@", "'")  # a spreadsheet would not show a cell that starts so as text
+
+
+class Logger:
+    """Writes scalars to `logdir`, as TensorBoard events and as rows of `metrics.csv`.
+
+    It writes every two seconds or so, and at `update_csv` and `close`. A folder that already
+    holds a `metrics.csv` is refused, so that two runs are never mixed.
+    """
+
+    def __init__(self, logdir: str | os.PathLike[str]) -> None:
+        self.logdir = Path(logdir)
+        self.logdir.mkdir(parents=True, exist_ok=True)
+        try:
+            (self.logdir / "metrics.csv").touch(exist_ok=False)
+        except FileExistsError:
+            raise FileExistsError(
+                f"{self.logdir} already holds the metrics.csv of another run. "
+                "Give each run a folder of its own, or delete that one."
+            ) from None
+        folder = self.logdir.resolve()
+        self._csv = _Appender(folder / "metrics.csv")
+        self._events = _Appender(folder / f"events.out.tfevents.{int(time.time())}.batchers")
+        self._csv.waiting += _csv_row(*COLUMNS)
+        self._events.waiting += _event(wall_time=time.time(), file_version="brain.Event:2")
+        self._closed = False
+        self._finalizer = weakref.finalize(
+            self, _write_at_exit, os.getpid(), self._csv, self._events
+        )
+        self.update_csv()
+
+    def add_scalar(self, name: str, value: SupportsFloat, step: SupportsIndex) -> None:
+        """Record one number, such as `add_scalar("train/loss", loss, step)`."""
+        if self._closed:
+            raise RuntimeError(f"The logger of {self.logdir} is closed. Log before close().")
+        if not isinstance(name, str) or not name or not name.isprintable():
+            raise ValueError(f'The name is {name!r}. Give one line of text, such as "train/loss".')
+        try:
+            number = float(value.item() if hasattr(value, "item") else value)
+            step = operator.index(step)
+        except (TypeError, ValueError, RuntimeError):
+            raise ValueError(
+                f'"{name}" got the value {value!r} at step {step!r}. Give one number, such as a '
+                "mean, and then an integer step."
+            ) from None
+        now = time.time()
+        summary = {"value": [{"tag": name, "simple_value": number}]}
+        self._events.waiting += _event(wall_time=now, step=step, summary=summary)
+        self._csv.waiting += _csv_row(step, "'" * name.startswith(_ESCAPED) + name, number, now)
+        if time.monotonic() - self._written > _WRITE_EVERY:
+            self.update_csv()
+
+    def update_csv(self) -> None:
+        """Write all that was recorded so far. After an `OSError`, it can be called again."""
+        self._written = time.monotonic()
+        self._csv.write()
+        self._events.write()
+
+    def close(self) -> None:
+        """Write what is left. Safe to call twice."""
+        self.update_csv()
+        self._closed = True
+        self._finalizer.detach()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def read_runs(*folders: str | os.PathLike[str]) -> pd.DataFrame:
+    """The metrics of every run in or below `folders`, even of one that is still going.
+
+    Returns:
+        The columns `run` (its folder), `step`, `name`, `value` and `wall_time` (Unix seconds).
+    """
+    import pandas as pd
+
+    if not folders:
+        raise ValueError("read_runs got no folder. Give the folder of a run, or one above it.")
+    files: dict[Path, Path] = {}
+    for folder in folders:
+        found = sorted(Path(folder).rglob("metrics.csv"))
+        if not found:
+            raise FileNotFoundError(
+                f"{folder} is no run: there is no metrics.csv in or below it. "
+                "Give the folder that a training run or a Logger wrote."
+            )
+        files |= {file.resolve(): file for file in found}
+    return pd.concat([_read_metrics(file) for file in files.values()], ignore_index=True)
+
+
+def _read_metrics(file: Path) -> pd.DataFrame:
+    import pandas as pd
+
+    data = file.read_bytes()
+    data = data[: data.rfind(b"\n") + 1]  # a last line without its end is still being written
+    dtypes: dict[str, Any] = {"step": "int64", "name": str, "value": float, "wall_time": float}
+    try:
+        table = pd.read_csv(
+            io.BytesIO(data),
+            dtype=dtypes,
+            usecols=COLUMNS,
+            keep_default_na=False,
+            na_values={"value": ["nan"]},
+            float_precision="round_trip",
+        )
+    except ValueError as error:
+        raise ValueError(
+            f"{file} is not as a Logger wrote it ({error}). It must be UTF-8, with commas "
+            f"between the columns {', '.join(COLUMNS)}. Restore it, or move it away."
+        ) from None
+    table["name"] = table["name"].str.removeprefix("'")
+    table.insert(0, "run", str(file.parent))
+    return table
+
+
+class _Appender:
+    """Adds whole records to a file: a write that fails is taken back, and kept for the next try."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.waiting = bytearray()
+
+    def write(self) -> None:
+        if not self.waiting:
+            return
+        with uninterrupted(), self.path.open("ab", buffering=0) as file:
+            size, done = file.tell(), 0
+            try:
+                while done < len(self.waiting):
+                    done += file.write(self.waiting[done:])
+            except OSError as error:
+                file.truncate(size)
+                raise OSError(
+                    error.errno,
+                    f"Could not add to {self.path}: {error.strerror}. Its earlier rows are intact. "
+                    "Free some space; update_csv() then writes the rows that are waiting.",
+                ) from None
+            self.waiting.clear()
+
+
+def _write_at_exit(pid: int, *files: _Appender) -> None:
+    for file in files:
+        if os.getpid() == pid and file.path.parent.exists():  # a forked child would repeat rows
+            file.write()
+
+
+def _csv_row(*cells: object) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerow(cells)
+    return text.getvalue().encode()
+
+
+def _event(**fields: object) -> bytes:
+    """One TensorBoard record. `SummaryWriter` writes in a thread, which a full disk would stop."""
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    record = io.BytesIO()
+    RecordWriter(record).write(Event(**fields).SerializeToString())
+    return record.getvalue()

@@ -1,0 +1,115 @@
+"""One random stream per environment, which `batchers.distributions` draws from in a batcher.
+
+A number is a hash of (the stream's seed, its step, the draw within that step, the element). It
+does not depend on which worker asks or on which other environments are in the batch, and many
+steps can be computed in one vectorised call.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Kind = Literal["uniform", "normal", "gumbel"]
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_BLOCK = 8192  # how many numbers to compute ahead, at most
+
+
+class Streams:
+    """The streams of a worker's n environments."""
+
+    def __init__(self, n: int) -> None:
+        self._seeds = np.zeros(n, np.uint64)
+        self._born = np.zeros(n, np.int64)  # the clock at which each stream began
+        self._live: list[int] = []
+        self._clock = self._changed = self._draws = 0
+        self._ahead: dict[tuple[Any, ...], tuple[int, tuple[Tensor, ...]]] = {}
+
+    def seed(self, env: int, seed: int) -> None:
+        """Give one environment a new stream. Call `select` before the next draw."""
+        self._seeds[env], self._born[env] = seed, self._clock
+
+    def select(self, live: list[int]) -> None:
+        """Name the environments that make up the batch from now on."""
+        self._live, self._changed = live, self._clock
+        self._ahead.clear()
+
+    def advance(self) -> None:
+        """Move on to the next step."""
+        self._clock += 1
+        self._draws = 0
+
+    def draw(self, kind: Kind, shape: tuple[int, ...]) -> Tensor:
+        """Float32 noise of `shape`, whose row i comes from the i-th live environment's stream."""
+        self._draws += 1
+        key = (self._draws, kind, shape)
+        first, block = self._ahead.get(key, (0, ()))
+        if self._clock - first >= len(block):
+            if len(self._ahead) > 256:  # an agent whose shapes keep changing
+                self._ahead.clear()
+            first, block = self._ahead[key] = self._clock, self._compute(kind, shape).unbind()
+        return block[self._clock - first]
+
+    def _compute(self, kind: Kind, shape: tuple[int, ...]) -> Tensor:
+        """This draw for the next few steps, `[steps, *shape]`."""
+        if shape[:1] != (len(self._live),):
+            raise ValueError(
+                f"A random draw has shape {list(shape)}, but the batch has {len(self._live)} rows, "
+                "each with its own stream. Draw for the whole batch, then choose with torch.where."
+            )
+        # Look as far ahead as the batch has stayed the same, since a change discards the rest.
+        steps = max(1, min(self._clock - self._changed + 4, _BLOCK // max(math.prod(shape), 1)))
+        age = np.arange(self._clock, self._clock + steps)[:, None] - self._born[self._live]
+        step = _mix(_mix(self._seeds[self._live] + _GOLDEN) + age.astype(np.uint64) * _GOLDEN)
+        element = np.arange(math.prod(shape[1:]), dtype=np.uint64) + np.uint64(self._draws << 32)
+        bits = _mix(step[..., None] + element * _GOLDEN) >> np.uint64(12)
+        return _shaped(kind, torch.from_numpy((bits + 0.5) / 2.0**52)).view(steps, *shape)
+
+
+_active: ContextVar[Streams | None] = ContextVar("streams", default=None)
+
+
+@contextmanager
+def drawing_from(streams: Streams) -> Iterator[None]:
+    """Make `noise` use `streams` inside the block."""
+    token = _active.set(streams)
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
+def acting() -> bool:
+    """Whether a batcher is playing the agent."""
+    return _active.get() is not None
+
+
+def noise(kind: Kind, shape: tuple[int, ...]) -> Tensor:
+    """Float32 noise on the CPU: from the streams in a batcher, else from torch's generator."""
+    streams = _active.get()
+    if streams is not None:
+        return streams.draw(kind, shape)
+    return _shaped(kind, torch.rand(shape, dtype=torch.float64).clamp_(min=2.0**-53))
+
+
+def _shaped(kind: Kind, uniform: Tensor) -> Tensor:
+    """Turn float64 numbers from the open interval (0, 1) into float32 noise."""
+    if kind == "gumbel":
+        return uniform.log_().neg_().log_().neg_().float()
+    if kind == "normal":
+        return torch.erfinv(2 * uniform - 1).mul_(math.sqrt(2)).float()
+    return uniform.float().clamp_(max=1 - 2.0**-24)
+
+
+def _mix(x: NDArray[Any]) -> NDArray[Any]:
+    """The output function of SplitMix64 (Steele, Lea and Flood, 2014), on uint64."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(x ^ (x >> np.uint64(31)))
