@@ -1,0 +1,109 @@
+"""Advantage actor-critic (Mnih et al., 2016) with generalised advantage estimation.
+
+One gradient step per batch of segments, on
+
+    L = -mean(A log π(a|s)) + vf_coef mean((V(s) - (A + V(s)))²) - ent_coef mean(H(π))
+
+where the advantage A and the critic's target carry no gradient.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from batchers import SegmentBatcher, TemporalDictTensor, env_spaces, replay
+from batchers.losses import entropy_loss, masked_normalize, policy_gradient_loss, value_loss
+from batchers.returns import gae
+
+from .actor_critic import ActorCritic
+from .training import Progress, Training, TrainingConfig
+
+__all__ = ["Config", "losses", "train"]
+
+
+@dataclass(kw_only=True)
+class Config(TrainingConfig):
+    """Advantage actor-critic with GAE, on segments of episodes."""
+
+    n_envs: int = 16
+    """Environments played side by side."""
+    n_timesteps: int = 16
+    """Steps per environment between two updates, and how far gradients reach back in time."""
+    gamma: float = 0.98
+    """The discount."""
+    gae_lambda: float = 0.9
+    """0 trusts the critic after one step; 1 uses the rewards to the segment's end."""
+    learning_rate: float = 2e-3
+    """Adam's step size, which falls linearly to 0 over the run."""
+    ent_coef: float = 0.0
+    """The weight of the entropy bonus."""
+    vf_coef: float = 0.5
+    """The weight of the critic's loss."""
+    max_grad_norm: float = 0.5
+    """Longer gradients are shortened to this."""
+    normalize_advantage: bool = False
+    """Give each batch's advantages mean 0 and deviation 1."""
+    hidden_size: int = 64
+    """The width of the policy's and the critic's two layers."""
+    recurrent: bool = False
+    """Give the agent a memory."""
+    cell: Literal["gru", "lstm"] = "gru"
+    """The kind of memory, with --recurrent."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("at least 1", "n_envs", "n_timesteps", "hidden_size")
+        self.require("at least 0", "learning_rate", "ent_coef", "vf_coef")
+        self.require("from 0 to 1", "gamma", "gae_lambda")
+        self.require("above 0", "max_grad_norm")
+        if self.cell != "gru" and not self.recurrent:
+            raise ValueError(
+                f"cell is {self.cell!r}, but the agent has no memory. Add --recurrent."
+            )
+
+
+def losses(agent: ActorCritic, batch: TemporalDictTensor, config: Config) -> dict[str, Tensor]:
+    """The three terms of the loss, before their weights."""
+    out, mask = replay(agent, batch, bootstrap=True), batch.mask()
+    advantage = gae(batch, out["value"], out["_value"], config.gamma, config.gae_lambda)
+    target = advantage + out["value"].detach()
+    if config.normalize_advantage:
+        advantage = masked_normalize(advantage, mask)
+    log_prob, entropy = agent.log_prob_and_entropy(out, batch)
+    return {
+        "policy_loss": policy_gradient_loss(log_prob, advantage, mask),
+        "value_loss": value_loss(out["value"], target, mask),
+        "entropy_loss": entropy_loss(entropy, mask),
+    }
+
+
+def train(config: Config, progress: Progress | None = None) -> Path:
+    """Train an agent, and return the run folder."""
+    with config.learner():
+        cell = config.cell if config.recurrent else None
+        agent = ActorCritic(*env_spaces(config.env), config.hidden_size, cell)
+        optimizer = torch.optim.Adam(agent.parameters(), config.learning_rate)
+        settings = config.batcher_settings()
+        settings |= {"n_envs": config.n_envs, "n_timesteps": config.n_timesteps}
+        with (
+            SegmentBatcher(agent, config.env, **settings) as batcher,
+            Training("a2c", config, agent, optimizer, progress) as run,
+        ):
+            while run.remaining:
+                batch = batcher.collect()
+                terms = losses(agent, batch, config)
+                loss = terms["policy_loss"] + config.vf_coef * terms["value_loss"]
+                loss = loss + config.ent_coef * terms["entropy_loss"]
+
+                optimizer.param_groups[0]["lr"] = config.learning_rate * run.remaining
+                optimizer.zero_grad()
+                loss.backward()
+                torch.nn.utils.clip_grad_norm_(agent.parameters(), config.max_grad_norm)
+                optimizer.step()
+
+                batcher.update(agent.state_dict())
+                run.record(batch, **terms)
+    return run.folder

@@ -1,0 +1,88 @@
+"""A policy and a critic for any observation and action space, with or without memory."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from batchers import Agent, DictTensor, flatten_space
+
+from .heads import make_head
+from .networks import Cell, Trunk, linear
+
+
+class ActorCritic(Agent):
+    """Outputs `action`, `value`, and `logits` (or, for a Box of floats, `mean` and `log_std`).
+
+    It samples its actions, except in rows whose `agent_info["stochastic"]` is false. With a
+    Discrete action space it honours an `action_mask` in the observation. The policy and the critic
+    share nothing, so the critic's large errors cannot disturb the policy's features.
+
+    Args:
+        observation_space: of the environment; `env_spaces` gives both.
+        action_space: likewise.
+        hidden_size: the width of each network's two layers.
+        cell: `"gru"` or `"lstm"` makes the second layer recurrent.
+        critic: whether to have a critic, and to output `value`.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        hidden_size: int = 64,
+        cell: Cell | None = None,
+        critic: bool = True,
+    ) -> None:
+        super().__init__()
+        if cell not in (None, "gru", "lstm"):
+            raise ValueError(f'cell is {cell!r}. Give "gru", "lstm", or None for no memory.')
+        self.arguments = {"hidden_size": hidden_size, "cell": cell, "critic": critic}
+        self.actor = Trunk(observation_space, hidden_size, cell)
+        parts = flatten_space(action_space, "action")
+        self.heads: Any = nn.ModuleList(make_head(s, hidden_size, key) for key, s in parts.items())
+        self.critic = Trunk(observation_space, hidden_size, cell) if critic else None
+        self.value = linear(hidden_size, 1, gain=1.0) if critic else None
+        self.maskable = isinstance(action_space, spaces.Discrete)
+
+    def initial_state(self, agent_info: DictTensor, n: int) -> dict[str, Tensor]:
+        trunks = {"actor": self.actor, "critic": self.critic}
+        return {
+            name: trunk.first.weight.new_zeros(n, trunk.state_size)
+            for name, trunk in trunks.items()
+            if trunk is not None and trunk.state_size
+        }
+
+    def forward(
+        self, state: DictTensor, observation: DictTensor, agent_info: DictTensor
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        memory, next_state = dict(state.items()), {}
+        masked = self.maskable and "action_mask" in observation
+        action_mask = observation["action_mask"] if masked else None
+        stochastic = agent_info["stochastic"] if "stochastic" in agent_info else None  # noqa: SIM401
+
+        output: dict[str, Tensor] = {}
+        features, next_state["actor"] = self.actor(observation, memory.get("actor"))
+        for head in self.heads:
+            output |= head(features, action_mask)
+            output[head.key] = head.act(output, stochastic, action_mask)
+        if self.critic is not None and self.value is not None:
+            features, next_state["critic"] = self.critic(observation, memory.get("critic"))
+            output["value"] = self.value(features).squeeze(-1)
+        return output, next_state if memory else {}
+
+    def log_prob_and_entropy(
+        self, output: Mapping[str, Tensor], actions: Mapping[str, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """log π(a|s) and the policy's entropy, each `[B, T]`, summed over the action's parts.
+
+        Args:
+            output: what `replay` returned.
+            actions: the batch, which holds the actions that were taken.
+        """
+        log_probs, entropies = zip(
+            *(h.score(output, actions[h.key]) for h in self.heads), strict=True
+        )
+        return torch.stack(log_probs).sum(0), torch.stack(entropies).sum(0)

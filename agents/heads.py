@@ -1,0 +1,124 @@
+"""From features to a distribution over one part of an action space.
+
+A head has three methods. `forward` gives the distribution's parameters, which an agent outputs.
+From those, `act` draws actions `[n, ...]`, and `score` gives their log-probability and the entropy.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from batchers.distributions import Categorical, Gaussian
+
+from .networks import linear
+
+_MOST_CHOICES = 4096  # per number of an integer Box
+
+
+class ChoiceHead(nn.Module):
+    """Independent choices: Discrete, MultiDiscrete, MultiBinary, or a Box of integers."""
+
+    start: Tensor
+    impossible: Tensor
+
+    def __init__(self, space: Any, n_features: int, key: str) -> None:
+        super().__init__()
+        self.key, self.logits_key = key, "logits" + key.removeprefix("action")
+        start, counts = _choices(space, key)
+        self.shape = (*counts.shape, int(counts.max()))  # shorter choices are padded
+        self.layer = linear(n_features, math.prod(self.shape), gain=0.01)
+        impossible = np.arange(self.shape[-1]) >= counts[..., None]
+        self.register_buffer("start", torch.as_tensor(start), persistent=False)
+        self.register_buffer("impossible", torch.as_tensor(impossible), persistent=False)
+        self.padded = bool(impossible.any())
+
+    def forward(self, features: Tensor, action_mask: Tensor | None) -> dict[str, Tensor]:
+        logits = self.layer(features).view(-1, *self.shape)
+        if self.padded:
+            logits = logits.masked_fill(self.impossible, torch.finfo(logits.dtype).min)
+        # The mask goes into the logits, so that the loss uses the distribution that acted.
+        return {self.logits_key: Categorical(logits=logits, action_mask=action_mask).logits}
+
+    def act(
+        self, output: Mapping[str, Tensor], stochastic: Tensor | None, action_mask: Tensor | None
+    ) -> Tensor:
+        policy = Categorical(logits=output[self.logits_key], action_mask=action_mask)
+        return _choose(policy, stochastic) + self.start
+
+    def score(self, output: Mapping[str, Tensor], action: Tensor) -> tuple[Tensor, Tensor]:
+        policy = Categorical(logits=output[self.logits_key])
+        log_prob, entropy = policy.log_prob(action - self.start), policy.entropy()
+        if len(self.shape) == 1:
+            return log_prob, entropy
+        own = tuple(range(1 - len(self.shape), 0))
+        return log_prob.sum(own), entropy.sum(own)
+
+
+class GaussianHead(nn.Module):
+    """A Box of floats. Where it has bounds, the first policy is centred on it and as wide."""
+
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, space: Any, n_features: int, key: str) -> None:
+        super().__init__()
+        self.key, self.shape = key, space.shape
+        self.mean_key, self.std_key = (n + key.removeprefix("action") for n in ("mean", "log_std"))
+        low, high = (torch.tensor(bound.ravel().tolist()) for bound in (space.low, space.high))
+        bounded = (high > low) & (high - low < 1e6)
+        centre = torch.where(bounded, (low + high) / 2, torch.zeros_like(low).clamp(low, high))
+        self.register_buffer("centre", centre, persistent=False)
+        self.register_buffer("scale", torch.where(bounded, (high - low) / 2, 1), persistent=False)
+        self.layer = linear(n_features, len(low), gain=0.01)
+        self.log_std = nn.Parameter(self.scale.log())
+
+    def forward(self, features: Tensor, action_mask: Tensor | None) -> dict[str, Tensor]:
+        mean = self.centre + self.scale * self.layer(features)
+        return {self.mean_key: mean, self.std_key: self.log_std.expand_as(mean)}
+
+    def act(
+        self, output: Mapping[str, Tensor], stochastic: Tensor | None, action_mask: Tensor | None
+    ) -> Tensor:
+        return _choose(self._policy(output), stochastic).reshape(-1, *self.shape)
+
+    def score(self, output: Mapping[str, Tensor], action: Tensor) -> tuple[Tensor, Tensor]:
+        policy = self._policy(output)
+        return policy.log_prob(action.reshape(policy.mean.shape)), policy.entropy()
+
+    def _policy(self, output: Mapping[str, Tensor]) -> Gaussian:
+        return Gaussian(mean=output[self.mean_key], std=output[self.std_key].exp())
+
+
+def make_head(space: Space[Any], n_features: int, key: str) -> ChoiceHead | GaussianHead:
+    """The head for the action `key`."""
+    continuous = np.dtype(space.dtype).kind == "f"
+    return (GaussianHead if continuous else ChoiceHead)(space, n_features, key)
+
+
+def _choose(policy: Categorical | Gaussian, stochastic: Tensor | None) -> Tensor:
+    sample = policy.sample()
+    if stochastic is None:
+        return sample
+    return torch.where(stochastic.bool().view(-1, *[1] * (sample.ndim - 1)), sample, policy.mode)
+
+
+def _choices(space: Any, key: str) -> tuple[Any, Any]:
+    """The first value and the number of values of each number in an action, as int64 arrays."""
+    if isinstance(space, spaces.Discrete):
+        return np.array(space.start, np.int64), np.array(space.n, np.int64)
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.start.astype(np.int64), space.nvec.astype(np.int64)
+    if isinstance(space, spaces.MultiBinary):
+        return np.zeros(space.shape, np.int64), np.full(space.shape, 2, np.int64)
+    counts = np.asarray(space.high.astype(float) - space.low + 1)
+    if counts.max() > _MOST_CHOICES:
+        raise ValueError(
+            f'"{key}" is {space}, with more than {_MOST_CHOICES} integers to choose from. Offer a '
+            "Box of floats instead, and round in gymnasium.wrappers.TransformAction."
+        )
+    return space.low.astype(np.int64), counts.astype(np.int64)

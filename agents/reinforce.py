@@ -1,0 +1,102 @@
+"""REINFORCE (Williams, 1992): one gradient step per batch of whole episodes, on
+
+    L = -mean(C (G - b(s)) log π(a|s)) + mean((b(s) - G)²) - ent_coef mean(H(π))
+
+G is the discounted return and b a learned baseline, which also stands for the rest of an episode
+that a time limit cut short. Without a baseline b is 0, and such an episode's return is cut short
+too. The credit C is 1 at an episode's last step, and shrinks by the factor `credit` per step back.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from batchers import EpisodeBatcher, TemporalDictTensor, env_spaces, replay
+from batchers.losses import entropy_loss, policy_gradient_loss, value_loss
+from batchers.returns import discounted_returns
+
+from .actor_critic import ActorCritic
+from .training import Progress, Training, TrainingConfig
+
+__all__ = ["Config", "losses", "train"]
+
+
+@dataclass(kw_only=True)
+class Config(TrainingConfig):
+    """REINFORCE, on whole episodes."""
+
+    steps: int = 1_000_000
+    """Environment steps to train for. The last batch may go over."""
+    n_episodes: int = 16
+    """Episodes per update."""
+    gamma: float = 0.99
+    """The discount."""
+    learning_rate: float = 5e-3
+    """Adam's step size, which falls linearly to 0 over the run."""
+    baseline: bool = True
+    """Learn a value, and subtract it from the return."""
+    credit: float = 1.0
+    """Below 1, an episode's last moves get most of the blame. That biases the gradient."""
+    ent_coef: float = 0.0
+    """The weight of the entropy bonus."""
+    hidden_size: int = 64
+    """The width of each network's two layers."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("at least 1", "n_episodes", "hidden_size")
+        self.require("at least 0", "learning_rate", "ent_coef")
+        self.require("from 0 to 1", "gamma", "credit")
+
+
+def credits(batch: TemporalDictTensor, credit: float) -> Tensor:
+    """`credit` to the power of the steps that are left after each step, `[B, T]`."""
+    steps_left = batch.lengths[:, None] - 1 - torch.arange(batch.n_timesteps())
+    return torch.pow(credit, steps_left.clamp(min=0))
+
+
+def losses(agent: ActorCritic, batch: TemporalDictTensor, config: Config) -> dict[str, Tensor]:
+    """The terms of the loss, before their weights."""
+    out, mask = replay(agent, batch, bootstrap=config.baseline), batch.mask()
+    returns = discounted_returns(batch, config.gamma, next_value=out.get("_value"))
+    advantage = returns - out["value"] if config.baseline else returns
+    log_prob, entropy = agent.log_prob_and_entropy(out, batch)
+    terms = {
+        "policy_loss": policy_gradient_loss(
+            log_prob, credits(batch, config.credit) * advantage, mask
+        ),
+        "entropy_loss": entropy_loss(entropy, mask),
+    }
+    if config.baseline:
+        terms["value_loss"] = value_loss(out["value"], returns, mask)
+    return terms
+
+
+def train(config: Config, progress: Progress | None = None) -> Path:
+    """Train an agent, and return the run folder."""
+    with config.learner():
+        agent = ActorCritic(*env_spaces(config.env), config.hidden_size, critic=config.baseline)
+        optimizer = torch.optim.Adam(agent.parameters(), config.learning_rate)
+        n_envs = min(config.n_episodes, 32)
+        with (
+            EpisodeBatcher(
+                agent, config.env, n_envs=n_envs, **config.batcher_settings()
+            ) as batcher,
+            Training("reinforce", config, agent, optimizer, progress) as run,
+        ):
+            while run.remaining:
+                batch = batcher.collect(config.n_episodes)
+                terms = losses(agent, batch, config)
+                loss = terms["policy_loss"] + terms.get("value_loss", 0.0)
+                loss = loss + config.ent_coef * terms["entropy_loss"]
+
+                optimizer.param_groups[0]["lr"] = config.learning_rate * run.remaining
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+
+                batcher.update(agent.state_dict())
+                run.record(batch, **terms)
+    return run.folder
