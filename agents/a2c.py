@@ -28,16 +28,18 @@ __all__ = ["Config", "losses", "train"]
 class Config(TrainingConfig):
     """Advantage actor-critic with GAE, on segments of episodes."""
 
-    n_envs: int = 16
+    n_envs: int = 32
     """Environments played side by side."""
     n_timesteps: int = 16
     """Steps per environment between two updates, and how far gradients reach back in time."""
-    gamma: float = 0.98
+    gamma: float = 0.99
     """The discount."""
-    gae_lambda: float = 0.9
+    gae_lambda: float = 1.0
     """0 trusts the critic after one step; 1 uses the rewards to the segment's end."""
-    learning_rate: float = 2e-3
+    learning_rate: float = 3e-3
     """Adam's step size, which falls linearly to 0 over the run."""
+    reward_scale: float = 0.05
+    """Multiplies rewards, except in logs. A critic learns best when values stay under 10."""
     ent_coef: float = 0.0
     """The weight of the entropy bonus."""
     vf_coef: float = 0.5
@@ -58,7 +60,7 @@ class Config(TrainingConfig):
         self.require("at least 1", "n_envs", "n_timesteps", "hidden_size")
         self.require("at least 0", "learning_rate", "ent_coef", "vf_coef")
         self.require("from 0 to 1", "gamma", "gae_lambda")
-        self.require("above 0", "max_grad_norm")
+        self.require("above 0", "max_grad_norm", "reward_scale")
         if self.cell != "gru" and not self.recurrent:
             raise ValueError(
                 f"cell is {self.cell!r}, but the agent has no memory. Add --recurrent."
@@ -68,7 +70,8 @@ class Config(TrainingConfig):
 def losses(agent: ActorCritic, batch: TemporalDictTensor, config: Config) -> dict[str, Tensor]:
     """The three terms of the loss, before their weights."""
     out, mask = replay(agent, batch, bootstrap=True), batch.mask()
-    advantage = gae(batch, out["value"], out["_value"], config.gamma, config.gae_lambda)
+    reward = config.reward_scale * batch["_reward"]
+    advantage = gae(batch, out["value"], out["_value"], config.gamma, config.gae_lambda, reward=reward)
     target = advantage + out["value"].detach()
     if config.normalize_advantage:
         advantage = masked_normalize(advantage, mask)
@@ -85,7 +88,9 @@ def train(config: Config, progress: Progress | None = None) -> Path:
     with config.learner():
         cell = config.cell if config.recurrent else None
         agent = ActorCritic(*env_spaces(config.env), config.hidden_size, cell)
-        optimizer = torch.optim.Adam(agent.parameters(), config.learning_rate)
+        # With momentum, the policy overshoots the critic and oscillates. Without amsgrad, steps
+        # stay large after the gradients have died down, and a solved task is lost again.
+        optimizer = torch.optim.Adam(agent.parameters(), betas=(0.0, 0.99), amsgrad=True, fused=True)
         settings = config.batcher_settings()
         settings |= {"n_envs": config.n_envs, "n_timesteps": config.n_timesteps}
         with (

@@ -39,6 +39,11 @@ class ChoiceHead(nn.Module):
 
     def forward(self, features: Tensor, action_mask: Tensor | None) -> dict[str, Tensor]:
         logits = self.layer(features).view(-1, *self.shape)
+        if action_mask is not None and action_mask.shape != logits.shape:
+            raise ValueError(
+                f'"action_mask" has shape {list(action_mask.shape[1:])}, not {list(self.shape)}. '
+                'Have the environment give info["action_mask"] from reset on, or do not ask for it.'
+            )
         if self.padded:
             logits = logits.masked_fill(self.impossible, torch.finfo(logits.dtype).min)
         # The mask goes into the logits, so that the loss uses the distribution that acted.

@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 import tyro
@@ -114,6 +115,8 @@ class Training:
         optimizer: torch.optim.Optimizer,
         progress: Progress | None = None,
     ) -> None:
+        if config.action_mask:
+            _require_mask(config.env)
         self.step = 0
         self._config, self._agent, self._optimizer = config, agent, optimizer
         self._progress = progress
@@ -209,3 +212,13 @@ class Training:
 
     def _save(self, name: str, **contents: Any) -> None:
         save_checkpoint(self.folder / name, {"agent_arguments": self._agent.arguments, **contents})
+
+
+def _require_mask(name: str) -> None:
+    with contextlib.closing(gym.make(name)) as env:
+        info = env.reset(seed=0)[1]
+    if "action_mask" not in info or not isinstance(env.action_space, gym.spaces.Discrete):
+        raise ValueError(
+            f'action_mask needs a Discrete action space and info["action_mask"], but {name} has '
+            f"{env.action_space} and the info keys {list(info)}. Leave --action-mask out."
+        )

@@ -7,9 +7,11 @@ of workers. Elsewhere, draws come from torch's global generator.
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .environments.spaces import Array
 from .streams import acting, noise
 
 __all__ = ["Beta", "Categorical", "Gaussian", "rand", "randn"]
@@ -17,12 +19,12 @@ __all__ = ["Beta", "Categorical", "Gaussian", "rand", "randn"]
 
 def rand(*shape: int) -> Tensor:
     """Like `torch.rand(n, ...)`: uniform numbers between 0 and 1, one stream per row."""
-    return noise("uniform", shape)
+    return torch.from_numpy(noise("uniform", shape))
 
 
 def randn(*shape: int) -> Tensor:
     """Like `torch.randn(n, ...)`: standard normal numbers, one stream per row."""
-    return noise("normal", shape)
+    return torch.from_numpy(noise("normal", shape))
 
 
 class Categorical:
@@ -48,12 +50,11 @@ class Categorical:
     @property
     def mode(self) -> Tensor:
         """The most likely action, int64 `[...]`."""
-        return self._best(self.logits)
+        return self._best(None)
 
     def sample(self) -> Tensor:
         """Int64 `[...]`. Adding Gumbel noise to logits and taking the largest samples a softmax."""
-        gumbel = noise("gumbel", self.logits.shape)
-        return self._best(self.logits + (gumbel if self.logits.is_cpu else gumbel.to(self.logits)))
+        return self._best(noise("gumbel", self.logits.shape))
 
     def log_prob(self, action: Tensor) -> Tensor:
         """log π(action), `[...]`, for actions `[...]`."""
@@ -73,24 +74,27 @@ class Categorical:
         probs = log_probs.exp()
         return -(probs * log_probs.masked_fill(probs == 0, 0)).sum(-1)
 
-    def _best(self, scores: Tensor) -> Tensor:
-        if not acting():
-            return scores.argmax(-1)
-        if self._action_mask is not None and not self._action_mask.any(-1).all():
-            raise ValueError(
-                '"action_mask" is all false for a running episode, so no action is legal. '
-                "Have the environment give a mask at every reset and step, with one legal action "
-                "or more until the episode ends."
-            )
-        if not scores.is_cpu or scores.dtype == torch.bfloat16:
-            scores = scores.float().cpu()
-        array = scores.numpy()  # several times faster than torch on a few rows
-        if math.isnan(array.item(array.argmax())):  # argmax finds a NaN first
-            raise ValueError(
-                'The logits hold NaN, so "action" would be meaningless. Look for NaN in the '
-                "observations, or in the weights after a loss that diverged."
-            )
-        best = torch.from_numpy(array.argmax(-1, keepdims=array.ndim == 1))
+    def _best(self, gumbel: Array | None) -> Tensor:
+        """The largest logit after adding noise, in NumPy: it is much quicker on a few rows."""
+        try:
+            scores = self.logits.numpy()
+        except (RuntimeError, TypeError):  # they have a gradient, are on a GPU, or are bfloat16
+            scores = self.logits.detach().to("cpu", torch.float64).numpy()
+        if gumbel is not None:
+            scores = scores + gumbel
+        if acting():
+            if self._action_mask is not None and not self._action_mask.any(-1).all():
+                raise ValueError(
+                    '"action_mask" is all false for a running episode, so no action is legal. '
+                    "Have the environment give a mask at every reset and step, with one legal "
+                    "action or more until the episode ends."
+                )
+            if math.isnan(scores.item(scores.argmax())):  # argmax finds a NaN first
+                raise ValueError(
+                    'The logits hold NaN, so "action" would be meaningless. Look for NaN in the '
+                    "observations, or in the weights after a loss that diverged."
+                )
+        best = torch.from_numpy(np.asarray(scores.argmax(-1)))
         return best if self.logits.is_cpu else best.to(self.logits.device)
 
 
@@ -113,7 +117,7 @@ class Gaussian:
 
     def sample(self) -> Tensor:
         """`[..., D]`, without gradient."""
-        return (self.mean + self.std * noise("normal", self.mean.shape).to(self.mean)).detach()
+        return (self.mean + self.std * randn(*self.mean.shape).to(self.mean)).detach()
 
     def log_prob(self, action: Tensor) -> Tensor:
         """The log-density of actions `[..., D]`, summed over D: `[...]`."""

@@ -125,7 +125,6 @@ def _read_metrics(file: Path) -> pd.DataFrame:
             usecols=COLUMNS,
             keep_default_na=False,
             na_values={"value": ["nan"]},
-            float_precision="round_trip",
         )
     except ValueError as error:
         raise ValueError(

@@ -13,8 +13,9 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
+
+from .environments.spaces import Array
 
 Kind = Literal["uniform", "normal", "gumbel"]
 
@@ -30,7 +31,7 @@ class Streams:
         self._born = np.zeros(n, np.int64)  # the clock at which each stream began
         self._live: list[int] = []
         self._clock = self._changed = self._draws = 0
-        self._ahead: dict[tuple[Any, ...], tuple[int, tuple[Tensor, ...]]] = {}
+        self._ahead: dict[tuple[Any, ...], tuple[int, list[Array]]] = {}
 
     def seed(self, env: int, seed: int) -> None:
         """Give one environment a new stream. Call `select` before the next draw."""
@@ -46,18 +47,18 @@ class Streams:
         self._clock += 1
         self._draws = 0
 
-    def draw(self, kind: Kind, shape: tuple[int, ...]) -> Tensor:
+    def draw(self, kind: Kind, shape: tuple[int, ...]) -> Array:
         """Float32 noise of `shape`, whose row i comes from the i-th live environment's stream."""
         self._draws += 1
         key = (self._draws, kind, shape)
-        first, block = self._ahead.get(key, (0, ()))
+        first, block = self._ahead.get(key, (0, []))
         if self._clock - first >= len(block):
             if len(self._ahead) > 256:  # an agent whose shapes keep changing
                 self._ahead.clear()
-            first, block = self._ahead[key] = self._clock, self._compute(kind, shape).unbind()
+            first, block = self._ahead[key] = self._clock, list(self._compute(kind, shape))
         return block[self._clock - first]
 
-    def _compute(self, kind: Kind, shape: tuple[int, ...]) -> Tensor:
+    def _compute(self, kind: Kind, shape: tuple[int, ...]) -> Array:
         """This draw for the next few steps, `[steps, *shape]`."""
         if shape[:1] != (len(self._live),):
             raise ValueError(
@@ -70,7 +71,7 @@ class Streams:
         step = _mix(_mix(self._seeds[self._live] + _GOLDEN) + age.astype(np.uint64) * _GOLDEN)
         element = np.arange(math.prod(shape[1:]), dtype=np.uint64) + np.uint64(self._draws << 32)
         bits = _mix(step[..., None] + element * _GOLDEN) >> np.uint64(12)
-        return _shaped(kind, torch.from_numpy((bits + 0.5) / 2.0**52)).view(steps, *shape)
+        return _shaped(kind, torch.from_numpy((bits + 0.5) / 2.0**52)).reshape(steps, *shape)
 
 
 _active: ContextVar[Streams | None] = ContextVar("streams", default=None)
@@ -91,24 +92,26 @@ def acting() -> bool:
     return _active.get() is not None
 
 
-def noise(kind: Kind, shape: tuple[int, ...]) -> Tensor:
-    """Float32 noise on the CPU: from the streams in a batcher, else from torch's generator."""
+def noise(kind: Kind, shape: tuple[int, ...]) -> Array:
+    """Float32 noise: from the streams in a batcher, else from torch's generator."""
     streams = _active.get()
     if streams is not None:
         return streams.draw(kind, shape)
-    return _shaped(kind, torch.rand(shape, dtype=torch.float64).clamp_(min=2.0**-53))
+    return _shaped(kind, torch.rand(shape, dtype=torch.float64, device="cpu").clamp_(min=2.0**-53))
 
 
-def _shaped(kind: Kind, uniform: Tensor) -> Tensor:
+def _shaped(kind: Kind, uniform: Tensor) -> Array:
     """Turn float64 numbers from the open interval (0, 1) into float32 noise."""
     if kind == "gumbel":
-        return uniform.log_().neg_().log_().neg_().float()
-    if kind == "normal":
-        return torch.erfinv(2 * uniform - 1).mul_(math.sqrt(2)).float()
-    return uniform.float().clamp_(max=1 - 2.0**-24)
+        values = -(-uniform.log()).log()
+    elif kind == "normal":
+        values = math.sqrt(2) * torch.erfinv(2 * uniform - 1)
+    else:
+        values = uniform.clamp(max=1 - 2.0**-24)  # or it could be rounded up to 1
+    return values.float().numpy()
 
 
-def _mix(x: NDArray[Any]) -> NDArray[Any]:
+def _mix(x: Array) -> Array:
     """The output function of SplitMix64 (Steele, Lea and Flood, 2014), on uint64."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

@@ -75,6 +75,9 @@ def _allocate(tables: list[Arrays], n_rows: int, n_timesteps: int, dense: bool) 
                 )
             if column.dtype != dtype:
                 columns[key] = shape, wider(dtype, column.dtype)
+    for key, (shape, dtype) in columns.items():  # an info key may have become a float halfway
+        if f"_{key}" in columns and dtype != columns[f"_{key}"][1]:
+            columns[key] = columns[f"_{key}"] = shape, wider(dtype, columns[f"_{key}"][1])
     if columns:
         del columns["_row"]
         columns["_episode_return"] = (), np.dtype(np.float32)  # summed in float64

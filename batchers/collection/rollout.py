@@ -13,7 +13,7 @@ from ..environments.env_list import EnvList
 from ..environments.spaces import Arrays
 from ..streams import Streams, drawing_from
 from .checks import AgentChecks
-from .messages import Reply, Request
+from .messages import Layout, Reply, Request
 from .slot import Slot
 
 
@@ -29,6 +29,7 @@ class Rollout:
         self._agent, self._envs, self._episode_limit = agent, envs, episode_limit
         self._checks = AgentChecks(envs.actions.leaves, envs.infos.keys)
         self._streams = Streams(len(envs.envs))
+        self._layout: Layout = ()
         self._observation: Arrays = {}
         self._state: dict[str, Tensor] = {}
         self._running: list[int] | None = None  # rows that the last whole request left unfinished
@@ -61,10 +62,11 @@ class Rollout:
                     self._check_lengths()
 
         self._can_go_on, self._running = True, self._rows.tolist()
+        self._layout = slot.layout or self._layout  # an empty batch has the usual keys
         infos = self._envs.infos
         keys = (infos.seen, infos.filled, infos.unreadable) if infos.keys else None
         return Reply(
-            request.id, slot.layout, slot.n_steps, self._lockstep, self._first_state,
+            request.id, self._layout, slot.n_steps, self._lockstep, self._first_state,
             self._running, keys,
         )  # fmt: skip
 

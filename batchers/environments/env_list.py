@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from .actions import Actions
 from .infos import Infos
@@ -73,7 +74,8 @@ class EnvList:
         actions = self.actions.convert(output, observation)
         rewards, terminated, truncated = observation["reward"], np.zeros(n, bool), np.zeros(n, bool)
         ended = []
-        envs, frames, wants_info = self.envs, self.frames, bool(self.infos.keys)
+        envs, wants_info = self.envs, bool(self.infos.keys)
+        frames, (_, _, _, shape, dtype) = observation.get("frame"), self.frames[0]
         for row, env in enumerate(live):
             self.busy = env
             result = envs[env].step(actions[row])
@@ -81,7 +83,11 @@ class EnvList:
                 frame, reward, died, timed_out, info = result
             except (TypeError, ValueError):
                 raise TypeError(f"step returned {result!r}. {OLD_GYM}") from None
-            write_frame(frame, frames, observation, row)
+            as_declared = type(frame) is ndarray and frame.shape == shape and frame.dtype is dtype
+            if as_declared and frames is not None:
+                frames[row] = frame  # the usual case, without a call
+            else:
+                write_frame(frame, self.frames, observation, row)
             rewards[row] = reward if isinstance(reward, float) else _number(reward)
             if died or timed_out:
                 terminated[row], truncated[row] = bool(died), bool(timed_out)

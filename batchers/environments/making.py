@@ -74,7 +74,8 @@ class EnvMaker:
     def _make(self) -> Env:
         limit = self._max_episode_steps
         if not callable(self.source):
-            return _checked(gym.make(self.source, max_episode_steps=limit))
+            # Gymnasium's checker looks at the first steps only, yet slows all. We check them all.
+            return _checked(gym.make(self.source, limit, disable_env_checker=True))
         env = _checked(self.source())
         return env if limit is None else gym.wrappers.TimeLimit(env, limit)
 

@@ -1,0 +1,134 @@
+"""Training as a whole: the command line, the run folder, and evaluation beside training."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from batchers import EpisodeBatcher, Logger, read_runs
+from batchers.agents import Evaluator, a2c, evaluate, load_agent, plot_runs, reinforce
+from batchers.agents.cli import main
+from tests.helpers import ROOT, Counter, Versioned, nothing_left
+
+SAMPLE = ROOT / "tests/samples/run-v1"
+SHORT = ["--steps", "1024", "--n-workers", "0", "--eval-episodes", "2", "--eval-every", "500"]
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_train_eval_and_plot(tmp_path, capsys):
+    for flags in ([], [], ["--seed", "1", "--gamma", "0.9"]):
+        assert main(["train", "a2c", "CartPole-v1", *SHORT, *flags]) == 0
+    run = tmp_path / "runs/a2c-CartPole-v1-seed0"
+    names = {file.name.partition(".out.")[0] for file in run.iterdir()}
+    assert names == {"config.json", "metrics.csv", "events", "last.pt", "best.pt", "curve.png"}
+    scores = read_runs(run).query("name == 'eval/return'")
+    assert scores["step"].tolist() == [0, 512, 1024]
+    assert torch.load(run / "best.pt", weights_only=True)["mean_return"] == scores["value"].max()
+
+    capsys.readouterr()
+    assert main(["eval", str(run), "--json", "--episodes", "20", "--n-workers", "0"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert list(result) == ["mean_return", "std_return", "mean_length", "episodes"]
+    assert result["episodes"] == 20 and result["mean_return"] == result["mean_length"] > 7
+
+    assert main(["plot", "runs", "--out", "out/all.svg"]) == 0 and (tmp_path / "out/all.svg").exists()
+    assert [text.get_text() for text in plot_runs("runs").legends[0].get_texts()] == [
+        "a2c CartPole-v1 gamma=0.99 (mean and range of 2 runs)",
+        "a2c CartPole-v1 gamma=0.9",
+    ]
+
+
+@pytest.mark.parametrize("algorithm", [a2c, reinforce])
+def test_evaluation_never_changes_training(algorithm):
+    before = torch.get_rng_state()
+    with nothing_left():
+        folders = [
+            algorithm.train(algorithm.Config("CartPole-v1", steps=3000, **settings))
+            for settings in ({"eval_every": 1}, {"eval_episodes": 0})
+        ]
+    weights = [load_agent(folder).state_dict() for folder in folders]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    assert torch.get_rng_state().equal(before)
+    config = algorithm.Config("")
+    assert config.seed_for("training") != config.seed_for("evaluation")
+
+
+def test_a_score_belongs_to_the_step_whose_weights_played():
+    agent = Versioned()
+    with EpisodeBatcher(agent, Counter, n_workers=0) as batcher:
+        evaluator = Evaluator(batcher, 2)
+        for step in (5, 6):
+            evaluator.start(agent.holding(step), step)
+            agent.holding(99)
+            score = evaluator.poll()
+            assert score.step == score.weights["weight"] == score.episodes["ends"].max() == step
+        assert evaluator.poll() is None
+
+
+def test_ctrl_c_saves_the_last_weights(tmp_path):
+    def interrupt(step, returns):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        a2c.train(a2c.Config("CartPole-v1", n_workers=0, logdir=tmp_path), interrupt)
+    assert torch.load(tmp_path / "last.pt")["step"] == read_runs(tmp_path)["step"].max() > 0
+
+
+def test_a_checkpoint_that_cannot_be_written_leaves_the_earlier_one(tmp_path, monkeypatch):
+    def no_space(fd):
+        raise OSError(28, "No space left on device")
+
+    config = a2c.Config("CartPole-v1", steps=512, n_workers=0, logdir=tmp_path)
+    with pytest.raises(OSError, match=r"last\.pt: No space"):
+        a2c.train(config, lambda *_: monkeypatch.setattr("os.fsync", no_space))
+    assert torch.load(tmp_path / "last.pt")["step"] == 0 and not list(tmp_path.glob("*.partial"))
+
+
+@pytest.mark.parametrize("checkpoint", ["last", "best"])
+def test_a_run_of_format_1_opens(checkpoint):
+    assert evaluate(SAMPLE, 3, checkpoint=checkpoint, n_workers=0)["mean_return"] == 2
+    assert read_runs(SAMPLE).query("name == 'eval/return'")["value"].iloc[-1] == 2
+
+
+def test_names_in_a_plot_stay_text():
+    with Logger("_$x_^$") as logger:
+        logger.add_scalar("$a_^$", 1, 0)
+    figure = plot_runs("_$x_^$", metric="$a_^$")
+    figure.savefig("plot.png")
+    assert figure.legends[0].get_texts()[0].get_text() == "_$x_^$"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train a2c CartPol-v1", "Did you mean: `CartPole`"),
+        ("train sac CartPole-v1", "Choose among reinforce, a2c"),
+        ("fly", 'no command "fly"'),
+        ("train a2c CartPole-v1 --gamma 2", "gamma is 2.0"),
+        ("train a2c CartPole-v1 --steps 0", "steps is 0"),
+        ("train a2c CartPole-v1 --cell lstm", "Add --recurrent"),
+        ("train a2c CartPole-v1 --n-workers 0 --logdir run", "never overwritten"),
+        ("train a2c CartPole-v1 --n-workers 0 --action-mask", "action_mask"),
+        ("eval nowhere", "nowhere is no run"),
+        ("eval .", "such as run"),
+        ("eval run --episodes 0", "episodes is 0"),
+        ("eval run", "last.pt is damaged"),
+        ("eval run --checkpoint best", "format version 2"),
+        ("plot nowhere", "nowhere is no run"),
+        ("plot run --metric loss", "eval/return"),
+    ],
+)
+def test_bad_input_gets_a_few_lines_and_changes_nothing(tmp_path, capsys, words, message):
+    run = shutil.copytree(SAMPLE, tmp_path / "run")
+    (run / "last.pt").write_bytes((run / "last.pt").read_bytes()[:999])
+    torch.save({"format_version": 2}, run / "best.pt")
+    before = {file: file.read_bytes() for file in run.iterdir()}
+    assert main(words.split()) == 1
+    error = capsys.readouterr().err
+    assert message in error and "Traceback" not in error and error.count("\n") < 10
+    assert {file: file.read_bytes() for file in tmp_path.rglob("*.*")} == before

@@ -1,0 +1,101 @@
+import contextlib
+import math
+
+import pytest
+import torch
+
+from batchers.distributions import Beta, Categorical, Gaussian, rand, randn
+from batchers.streams import Streams, drawing_from
+from tests.helpers import close
+
+N = 20_000
+
+
+def streams_of(seeds):
+    streams = Streams(len(seeds))
+    for env, seed in enumerate(seeds):
+        streams.seed(env, seed)
+    streams.select(list(range(len(seeds))))
+    return streams
+
+
+@pytest.fixture(params=["global", "streams"])
+def source(request):
+    in_batcher = request.param == "streams"
+    with drawing_from(streams_of(range(N))) if in_batcher else contextlib.nullcontext():
+        yield
+
+
+def test_categorical_by_hand():
+    logits = torch.tensor([[1.0, 3, 1e6]]).log().requires_grad_()
+    policy = Categorical(logits=logits, action_mask=torch.tensor([[1, 1, 0]], dtype=torch.int8))
+    close(policy.probs, [[0.25, 0.75, 0]])
+    close(policy.log_prob(torch.tensor([0])), [math.log(0.25)])
+    close(policy.entropy(), [0.562335])
+    (1000 * policy.entropy()).sum().backward()
+    assert policy.mode.tolist() == [1] and logits.grad.isfinite().all() and logits.grad[0, 2] == 0
+
+
+def test_a_row_with_no_legal_action_stays_finite():
+    policy = Categorical(logits=torch.randn(1, 3), action_mask=torch.zeros(1, 3))
+    assert policy.entropy().isfinite() and policy.log_prob(policy.sample()).isfinite()
+
+
+def test_gaussian_and_beta_by_hand():
+    gaussian = Gaussian(mean=torch.tensor([[0.0, 1]]), std=torch.tensor([1.0, 2]))
+    close(gaussian.log_prob(torch.tensor([[1.0, 1]])), [-0.5 - math.log(4 * math.pi)])
+    close(gaussian.entropy(), [1 + math.log(4 * math.pi)])
+    beta = Beta(alpha=torch.tensor([[2.0, 1]]), beta=torch.tensor([[2.0, 1]]))
+    close(beta.log_prob(torch.tensor([[0.5, 0.3]])), [math.log(1.5)])
+    close(beta.entropy(), [5 / 3 - math.log(6)])
+    assert beta.log_prob(torch.tensor([[1.0, 0]])).isfinite()
+
+
+@pytest.mark.parametrize("make", [lambda p: Gaussian(mean=p, std=p), lambda p: Beta(alpha=p, beta=p)])
+def test_nan_in_padded_actions_stays_out_of_shared_gradients(make):
+    shared = torch.ones(1, requires_grad=True)
+    log_prob = make(shared.expand(2, 1)).log_prob(torch.tensor([[0.3], [math.nan]]))
+    log_prob[0].backward()
+    assert shared.grad.isfinite() and log_prob[1].isnan()
+
+
+def test_samples_have_the_right_frequencies_and_moments(source):
+    logits = torch.tensor([0.1, 0.6, 9.0, 0.3]).log().expand(N, 4)
+    actions = Categorical(logits=logits, action_mask=torch.tensor([1, 1, 0, 1])).sample()
+    close(actions.bincount() / N, [0.1, 0.6, 0, 0.3], 0.01)
+    normal = Gaussian(mean=torch.full((N, 2), 3.0), std=2.0).sample()
+    close(normal.mean(0), [3, 3], 0.02)
+    close(normal.T.cov() / 4, torch.eye(2), 0.03)
+    a, b = torch.tensor([2, 0.5, 30]), torch.tensor([5, 0.5, 1])
+    beta = Beta(alpha=a.expand(N, 3), beta=b.expand(N, 3)).sample()
+    close(beta.mean(0), [2 / 7, 0.5, 30 / 31], 0.006)
+    close(beta.var(0) / (a * b / (a + b) ** 2 / (a + b + 1)), [1, 1, 1], 0.04)
+
+
+def test_a_stream_is_uniform_and_unrelated_across_steps_draws_and_seeds():
+    streams, numbers = streams_of([0, 1]), []
+    with drawing_from(streams):
+        for _ in range(5000):
+            numbers.append(torch.cat([rand(2), rand(2)]))
+            streams.advance()
+    x = torch.stack(numbers)
+    close(torch.cat([x[1:], x[:-1]], 1).T.corrcoef(), torch.eye(8), 0.05)
+    close(x.histc(4, 0, 1) / x.numel(), [0.25] * 4, 0.01)
+
+
+def test_a_stream_depends_on_its_seed_alone():
+    crowd, alone = streams_of([3, 4, 5]), streams_of([9])
+    alone.advance()
+    alone.seed(0, 5)
+    alone.select([0])
+    for _ in range(30):
+        assert (crowd.draw("normal", (3, 2))[2] == alone.draw("normal", (1, 2))[0]).all()
+        crowd.advance()
+        alone.advance()
+
+
+def test_bad_input():
+    with drawing_from(streams_of([0, 1])), pytest.raises(ValueError, match="whole batch"):
+        randn(1, 3)
+    with pytest.raises(ValueError, match=r"shape \[2, 1\]"):
+        Categorical(logits=torch.zeros(2, 3)).log_prob(torch.zeros(2, 1))

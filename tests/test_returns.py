@@ -1,0 +1,69 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from batchers import TemporalDictTensor
+from batchers.returns import discounted_returns, gae
+from tests.helpers import close, spoiled, steps
+
+VALUE, NEXT = torch.tensor([[1.0, 2, 3]]), torch.tensor([[2.0, 3, 4]])
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [
+        ({"terminated": [2]}, [2.16, 0.8, -2]),
+        ({"terminated": [2], "truncated": [2]}, [2.16, 0.8, -2]),
+        ({"truncated": [2]}, [2.889, 2.42, 1.6]),
+        ({}, [2.889, 2.42, 1.6]),
+    ],
+)
+def test_gae_by_hand(ending, expected):
+    close(gae(steps([1, 1, 1], **ending), VALUE, NEXT, gamma=0.9, gae_lambda=0.5), [expected])
+
+
+def test_the_discount_does_not_compound():
+    close(discounted_returns(steps([1, 1, 1, 1], [3]), 0.9), [[3.439, 2.71, 1.9, 1]])
+
+
+@pytest.mark.parametrize("later", [5.0, math.nan])
+@pytest.mark.parametrize(("ending", "target"), [("truncated", 10), ("terminated", 1)])
+def test_a_time_limit_keeps_the_bootstrap_and_the_next_episode_never_counts(ending, target, later):
+    batch, tens = steps([1, later], **{ending: [0]}), torch.full((1, 2), 10.0)
+    close(discounted_returns(batch, 0.9, next_value=tens)[0, 0], target)
+    close(gae(batch, 0 * tens, tens, 0.9, 0.7)[0, 0], target)
+
+
+def test_another_reward_and_no_gradient():
+    reward = torch.tensor([[0.0, 0, 2]], requires_grad=True)
+    returns = discounted_returns(steps([1, 1, 1]), 0.5, reward=reward)
+    advantage = gae(steps([1, 1, 1]), VALUE, NEXT, 1, 0, reward=reward)
+    assert returns.tolist() == [[0.5, 1, 2]] and advantage.tolist() == [[1, 1, 3]]
+    assert not returns.requires_grad and not advantage.requires_grad
+    assert discounted_returns(steps([1, 1]), 0.5, reward=torch.tensor([[1, 1]]))[0, 0] == 1.5
+
+
+@given(st.lists(st.lists(st.sampled_from("..TX"), min_size=1, max_size=6), min_size=1, max_size=4))
+def test_gae_at_lambda_1_is_the_return_minus_the_value_whatever_the_padding(endings):
+    rows = []
+    for ends in endings:
+        where = [[t for t, end in enumerate(ends) if end == kind] for kind in "TX"]
+        row, value = steps(torch.randn(len(ends)).tolist(), *where), torch.randn(1, len(ends) + 1)
+        rows.append(row | {"value": value[:, :-1], "next": value[:, 1:]})
+    batch = spoiled(TemporalDictTensor.cat(rows), math.nan)
+    returns = discounted_returns(batch, 0.9, next_value=batch["next"])
+    expected = torch.where(batch.mask(), returns - batch["value"], 0)
+    close(gae(batch, batch["value"], batch["next"], 0.9, 1), expected)
+    assert not returns[~batch.mask()].any()
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match=r"value has shape \[1, 3, 1\].*squeeze"):
+        gae(steps([1, 1, 1]), VALUE[..., None], NEXT, 0.9, 0.5)
+    with pytest.raises(ValueError, match="gamma is 99"):
+        discounted_returns(steps([1]), 99)
+    with pytest.raises(TypeError, match="whole batch"):
+        discounted_returns(VALUE, 0.9)
