@@ -1,1 +1,17 @@
-"""The course."""
+"""The course: its notebooks, their exercise checks, and helpers that draw and show progress."""
+
+from .checks import EXERCISES, CheckFailed, check
+from .curves import LearningCurve
+from .plots import panels, plot_curves, plot_rows
+from .watching import watch
+
+__all__ = [
+    "EXERCISES",
+    "CheckFailed",
+    "LearningCurve",
+    "check",
+    "panels",
+    "plot_curves",
+    "plot_rows",
+    "watch",
+]

@@ -48,6 +48,40 @@ class OneState(gym.Env[Array, int]):
         return np.ones(1, np.float32), self._rewards[action], self._terminates, False, {}
 
 
+class TwoRoads(gym.Env[Array, int]):
+    """The first action chooses a road: 0 pays 1 at once, and 1 pays 3 at the last of 16 steps.
+
+    Later actions change nothing. The observation is one-hot: entry 0 is the fork, and entry
+    `16 * road + n` is the place on a road after n steps.
+    """
+
+    LENGTH = 16
+
+    def __init__(self) -> None:
+        self.observation_space = gym.spaces.Box(0, 1, (1 + 2 * self.LENGTH,), np.float32)
+        self.action_space = gym.spaces.Discrete(2)  # type: ignore[assignment]
+        self._road = self._steps = 0
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Array, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._road = self._steps = 0
+        return self._frame(), {}
+
+    def step(self, action: int) -> Step:
+        if self._steps == 0:
+            self._road = int(action)
+        self._steps += 1
+        reward = {(0, 1): 1.0, (1, self.LENGTH): 3.0}.get((self._road, self._steps), 0.0)
+        return self._frame(), reward, self._steps == self.LENGTH, False, {}
+
+    def _frame(self) -> Array:
+        frame = np.zeros(1 + 2 * self.LENGTH, np.float32)
+        frame[self.LENGTH * self._road + self._steps] = 1
+        return frame
+
+
 def register() -> None:
     """Add the environments to Gymnasium's registry."""
     one_state = f"{__name__}:OneState"
@@ -68,6 +102,7 @@ def register() -> None:
             "kwargs": {"rewards": (1.0, 1.0), "terminates": False},
             "max_episode_steps": 5,
         },
+        "TwoRoads": {"entry_point": f"{__name__}:TwoRoads"},
     }
     for name, settings in environments.items():
         if f"batchers/{name}-v0" not in gym.registry:

@@ -1,0 +1,85 @@
+"""Lesson 01: agents and batchers."""
+
+import torch
+
+from batchers import TemporalDictTensor
+
+from .comparing import Answer, CheckFailed, Trial, flags, floats, step
+
+
+def balancer(answer: Answer) -> None:
+    frame = floats(
+        [[-1, 0, 0.1, 0.5], [-1, 0, 0.1, -0.5], [1, 0, -0.1, 0.5], [1, 0, -0.1, 0.05]],
+    )
+    trial = Trial(lambda frame: step(answer(), {}, frame)[0]["action"], frame=frame)
+    trial.expect(
+        [1, 0, 1, 0],
+        [
+            ([0, 1, 0, 1], "The sign is flipped: action 1 pushes right, under a pole going right."),
+            ([1, 1, 0, 0], "This looks at the angle alone. Add the angular velocity, column 3."),
+            ([1, 0, 1, 1], "This looks at the angular velocity alone. Add the angle, column 2."),
+            ([0, 0, 1, 1], "These are the cart's columns. The pole's are 2 and 3."),
+        ],
+    )
+    _expect_integers(trial.result)
+
+
+def explore(answer: Answer) -> None:
+    # Four groups of 2,000 rows. A group's share of changed actions has a deviation near 0.01.
+    epsilon = floats([0, 1, 0.4, 0.4]).repeat_interleave(2000)
+    greedy = torch.tensor([0, 1]).repeat(4000)
+    for _ in range(3):  # a coin that all rows share can fall the right way once
+        action = Trial(answer, greedy=greedy, epsilon=epsilon).result
+        if not isinstance(action, torch.Tensor) or action.shape != greedy.shape:
+            raise CheckFailed("Return a tensor with one action per row, shaped like `greedy`.")
+        _expect_integers(action)
+        if action.min() < 0 or action.max() > 1:
+            raise CheckFailed(f"The actions include {action.unique().tolist()}. Use only 0 and 1.")
+        never, always, *sometimes = (action != greedy).view(4, -1).float().mean(1).tolist()
+        if never > always + 0.2:
+            raise CheckFailed("The test is inverted: epsilon is the chance of a random action.")
+        if abs(always - never) < 0.1:
+            raise CheckFailed(
+                "Rows with epsilon 0 and with epsilon 1 behave alike. Each row has its own epsilon."
+            )
+        if always > 0.9:
+            raise CheckFailed(
+                "Exploring always picks the other action. A random action is the greedy one half "
+                "of the time."
+            )
+        if action[epsilon == 1].unique().numel() == 1:
+            raise CheckFailed("All rows that explore take the same action. Draw one for each row.")
+        if all(share < 0.02 or share > 0.45 for share in sometimes):
+            raise CheckFailed("All rows share one coin toss. Draw one random number for each row.")
+        if never > 0 or abs(always - 0.5) > 0.05 or any(abs(s - 0.2) > 0.05 for s in sometimes):
+            raise CheckFailed(
+                f"With epsilon 0, 0.4 and 1, you change {never:.0%}, {sometimes[0]:.0%} and "
+                f"{always:.0%} of the actions. A fair coin would change 0%, 20% and 50%."
+            )
+
+
+def finished_returns(answer: Answer) -> None:
+    terminated, truncated = flags([[0, 1, 0], [0, 0, 0]]), flags([[0, 0, 0], [1, 0, 0]])
+    segments = TemporalDictTensor(
+        {
+            "_reward": floats([[1, 1, 1], [2, 2, 2]]),
+            "_episode_return": floats([[11, 12, 1], [30, 2, 4]]),
+            "_terminated": terminated,
+            "_truncated": truncated,
+            "_done": terminated | truncated,
+        }
+    )
+    Trial(answer, segments=segments).expect(
+        [12, 30],
+        [
+            ([3, 6], "This sums each row, but a row is not an episode."),
+            ([2, 2], "This misses the rewards of earlier segments. Use the running total."),
+            ([1, 4], "This is the last column, where the episodes are still running."),
+            ([12], "An episode that a time limit ended is missing. It is finished too."),
+        ],
+    )
+
+
+def _expect_integers(action: torch.Tensor) -> None:
+    if action.is_floating_point() or action.dtype == torch.bool:
+        raise CheckFailed(f"The actions are {action.dtype}. Make them integers, with .long().")

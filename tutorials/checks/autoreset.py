@@ -1,0 +1,65 @@
+"""Lesson 05: environments that never end."""
+
+from collections.abc import Mapping
+
+from .comparing import LIMIT_AS_DEATH, VALUE_AFTER_DEATH, Answer, CheckFailed, Trial, flags, floats
+
+_ENDINGS = {
+    "checkmate": ("terminated", "The rules end the game, and no reward can follow a checkmate."),
+    "closing time": (
+        "truncated",
+        "The robot could have walked on. The lab's hours are no part of its task.",
+    ),
+    "final whistle": (
+        "terminated",
+        "This time limit is a rule of the game, and the agent sees it coming. No goal can follow.",
+    ),
+    "goal reached": ("terminated", "A happy ending is an ending too: no reward follows the exit."),
+}
+
+
+def endings(answer: Answer) -> None:
+    given = Trial(answer).result
+    if not isinstance(given, Mapping) or set(given) != set(_ENDINGS):
+        raise CheckFailed(f"Return a dict with exactly the keys {list(_ENDINGS)}.")
+    for story, (right, reason) in _ENDINGS.items():
+        if given[story] not in ("terminated", "truncated"):
+            raise CheckFailed(f'"{story}" is {given[story]!r}. Say "terminated" or "truncated".')
+        if given[story] != right:
+            raise CheckFailed(f'Think again about "{story}". {reason}')
+
+
+def segment_returns(answer: Answer) -> None:
+    runs_on = "The return runs on into the next episode, whose rewards this one did not earn."
+    Trial(
+        answer,
+        reward=floats([[2, 2, 2, 2, 2, 2]]),
+        next_value=floats([[10, 20, 30, 40, 50, 60]]),
+        terminated=flags([[0, 1, 0, 0, 0, 0]]),
+        truncated=flags([[0, 0, 0, 1, 0, 0]]),
+        gamma=0.5,
+    ).expect(
+        [[3, 2, 13, 22, 18, 32]],
+        [
+            ([[3, 2, 3, 2, 18, 32]], LIMIT_AS_DEATH),
+            ([[8, 12, 13, 22, 18, 32]], VALUE_AFTER_DEATH),
+            ([[3, 2, 7.5, 11, 18, 32]], f"{runs_on} A truncation ends an episode too."),
+            ([[4.875, 5.75, 7.5, 11, 18, 32]], runs_on),
+            ([[3, 2, 13, 22, 3, 2]], "The bootstrap is missing at the row's end."),
+            ([[7, 2, 17, 22, 27, 32]], "This bootstraps at every step. Use real rewards first."),
+        ],
+    )
+    Trial(
+        answer,
+        reward=floats([[1, 1], [2, 3]]),
+        next_value=floats([[10, 20], [30, 40]]),
+        terminated=flags([[1, 0], [0, 1]]),
+        truncated=flags([[1, 0], [0, 0]]),
+        gamma=0.9,
+    ).expect(
+        [[1, 19], [4.7, 3]],
+        [
+            ([[10, 19], [4.7, 3]], "When both flags are set, the termination wins."),
+            ([[1, 19], [37.1, 39]], f"{VALUE_AFTER_DEATH} That holds in the last column too."),
+        ],
+    )

@@ -1,0 +1,134 @@
+"""Calls an answer on a small case, and turns a wrong result into a message."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchers import DictTensor
+
+Answer = Callable[..., Any]
+Mistakes = Sequence[tuple[Any, str]]  # a wrong result, and what leads to it
+
+NO_MASK = "The mask is missing: the padding counts as if it were real steps."
+PADDED_COUNT = "You divide by the number of all cells, padding included. Count only real steps."
+SUMMED = "This is a sum, which grows with the batch. Take the mean over the real steps."
+LIMIT_AS_DEATH = (
+    "The bootstrap is cut at a time limit. The episode could have gone on, so the value of its "
+    "next frame still counts: only a termination drops it."
+)
+VALUE_AFTER_DEATH = "The bootstrap goes on after a termination, where there is no future to value."
+
+
+class CheckFailed(AssertionError):
+    """An exercise has no answer, or a wrong one."""
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback, which would only lead into the check."""
+        return [f"✗ {self}"]
+
+
+class Trial:
+    """One call of an answer. The arguments are passed in order; their names are for messages."""
+
+    def __init__(self, answer: Answer, **arguments: Any) -> None:
+        self._arguments = arguments
+        before = {k: v.clone() for k, v in arguments.items() if isinstance(v, Tensor)}
+        self.result = answer(*arguments.values())
+        if self.result is None:
+            raise CheckFailed("Your function returned None. End it with a return statement.")
+        for name, old in before.items():
+            if not old.allclose(arguments[name], equal_nan=True):
+                raise CheckFailed(
+                    f"Your function changes `{name}` in place, which would spoil the caller's "
+                    "batch. Write into a new tensor, or a clone."
+                )
+
+    def tensor(self, shape: Sequence[int]) -> Tensor:
+        """The result, which must be a tensor of this shape."""
+        if not isinstance(self.result, Tensor):
+            raise CheckFailed(f"The result is a {type(self.result).__name__}. Return a tensor.")
+        if self.result.shape != tuple(shape):
+            raise CheckFailed(
+                f"The result has shape {list(self.result.shape)}, but it should have "
+                f"{list(shape)}.{self._case()}"
+            )
+        return self.result
+
+    def expect(self, right: Any, mistakes: Mistakes = ()) -> None:
+        """Fail unless the result is `right`, with the message of the mistake that it matches."""
+        if matches(self.result, right):
+            return
+        named = [message for wrong, message in mistakes if matches(self.result, wrong)]
+        if not named:
+            self.tensor(torch.as_tensor(right).shape)
+        raise CheckFailed(
+            f"{named[0] if named else 'Work through this small case on paper.'}{self._case()}"
+            f"\nyou return\n    {_text(self.result)}\nin place of\n    {_text(right)}"
+        )
+
+    def gradient(self, name: str) -> Tensor:
+        """The gradient of the result's sum with respect to an argument: zero if none gets there."""
+        argument: Tensor = self._arguments[name]
+        if not (isinstance(self.result, Tensor) and self.result.requires_grad):
+            return torch.zeros_like(argument)
+        (gradient,) = torch.autograd.grad(
+            self.result.sum(), argument, retain_graph=True, materialize_grads=True
+        )
+        return gradient
+
+    def expect_gradient(self, name: str) -> None:
+        """Fail unless a gradient reaches this argument."""
+        if not self.gradient(name).any():
+            raise CheckFailed(
+                f"No gradient reaches `{name}`, so nothing would be learned. Do not detach it, "
+                "and do not turn it into a Python number."
+            )
+
+    def _case(self) -> str:
+        lines = []
+        for name, value in self._arguments.items():
+            if isinstance(value, Mapping):
+                lines += [f'{name}["{key}"] = {_text(part)}' for key, part in value.items()]
+            elif not callable(value):
+                lines.append(f"{name} = {_text(value)}")
+        return "\n\nGiven" + "".join(f"\n    {line}" for line in lines)
+
+
+def matches(result: Any, values: Any) -> bool:
+    """Whether `result` has the shape of `values`, and the same numbers up to rounding."""
+    if not isinstance(result, Tensor | float | int):
+        return False
+    got, wanted = torch.as_tensor(result).double(), torch.as_tensor(values).double()
+    return got.shape == wanted.shape and got.allclose(wanted, atol=1e-4, equal_nan=True)
+
+
+def step(agent: Any, state: Mapping[str, Tensor], frame: Tensor) -> tuple[Any, Any]:
+    """Show an agent some frames, and insist on a result that a batcher would accept."""
+    result = agent(DictTensor(state), DictTensor({"frame": frame}), DictTensor())
+    is_pair = isinstance(result, tuple) and len(result) == 2
+    if not is_pair or not all(isinstance(part, Mapping) for part in result):
+        raise CheckFailed("forward must return two things: a dict of outputs, and the next state.")
+    output, next_state = result
+    if not isinstance(output.get("action"), Tensor):
+        raise CheckFailed(f'The outputs are {list(output)}. One must be a tensor named "action".')
+    return output, next_state
+
+
+def floats(values: Any, *, learned: bool = False) -> Tensor:
+    """A float tensor. A `learned` one stands for a network's output, and records gradients."""
+    return torch.tensor(values, dtype=torch.float32, requires_grad=learned)
+
+
+def flags(values: Any) -> Tensor:
+    """A bool tensor, from ones and zeros."""
+    return torch.tensor(values, dtype=torch.bool)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, Tensor):
+        value = value.tolist()
+    if isinstance(value, list):
+        return f"[{', '.join(map(_text, value))}]"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,108 @@
+"""Lesson 07: recurrent A2C with GAE."""
+
+from .comparing import (
+    LIMIT_AS_DEATH,
+    NO_MASK,
+    VALUE_AFTER_DEATH,
+    Answer,
+    CheckFailed,
+    Trial,
+    flags,
+    floats,
+    matches,
+)
+
+
+def td_errors(answer: Answer) -> None:
+    Trial(
+        answer,
+        reward=floats([[1, 1, 1, 1]]),
+        value=floats([[1, 2, 3, 5]]),
+        next_value=floats([[2, 8, 6, 4]]),
+        terminated=flags([[0, 1, 0, 0]]),
+        truncated=flags([[0, 0, 1, 0]]),
+        gamma=0.5,
+    ).expect(
+        [[1, -1, 1, -2]],
+        [
+            ([[-1, 1, -1, 2]], "The sign is flipped: the error is the target minus the value."),
+            ([[1, -1, -2, -2]], LIMIT_AS_DEATH),
+            ([[1, 3, 1, -2]], VALUE_AFTER_DEATH),
+            ([[2, -1, 4, 0]], "The discount is missing."),
+            ([[2, 1, 4, 3]], "This is the target. Subtract the value to get its error."),
+            (
+                [[1, -1, 0.5, -2]],
+                "This takes the next column of `value`, which after a reset belongs to another "
+                "episode. Use `next_value`.",
+            ),
+        ],
+    )
+
+
+def advantages(answer: Answer) -> None:
+    runs_on = "The sum runs on into the next episode."
+    Trial(
+        answer,
+        delta=floats([[1, 2, 3, 4, 5, 10]]),
+        terminated=flags([[0, 1, 0, 0, 0, 0]]),
+        truncated=flags([[0, 0, 0, 1, 0, 0]]),
+        gamma=0.8,
+        gae_lambda=0.5,
+    ).expect(
+        [[1.8, 2, 4.6, 4, 9, 10]],
+        [
+            ([[2, 2, 5, 4, 10, 10]], "Gamma is missing: each step back multiplies by both rates."),
+            ([[2.6, 2, 6.2, 4, 13, 10]], "Lambda is missing, as if it were always 1."),
+            ([[1.8, 2, 6.04, 7.6, 9, 10]], f"{runs_on} A truncation stops it too."),
+            ([[2.7664, 4.416, 6.04, 7.6, 9, 10]], runs_on),
+        ],
+    )
+    no_end = flags([[0, 0, 0], [0, 0, 0]])
+    Trial(
+        answer,
+        delta=floats([[1, 2, 4], [0, 0, -8]]),
+        terminated=no_end,
+        truncated=no_end,
+        gamma=1.0,
+        gae_lambda=0.5,
+    ).expect(
+        [[3, 4, 4], [-2, -4, -8]],
+        [([[2, 4, 4], [0, -4, -8]], "This adds the next error alone. Add the next advantage.")],
+    )
+
+
+def a2c_loss(answer: Answer) -> None:
+    trial = Trial(
+        answer,
+        log_prob=floats([[-1, -2], [-0.5, -3]], learned=True),
+        entropy=floats([[0.6, 0.3], [0.9, 0.2]], learned=True),
+        value=floats([[1, 2], [4, 9]], learned=True),
+        advantage=floats([[2, -1], [3, -9]], learned=True),
+        mask=flags([[1, 1], [1, 0]]),
+        vf_coef=0.3,
+        ent_coef=0.1,
+    )
+    actor, critic, entropy = (2 - 2 + 1.5) / 3, (4 + 1 + 9) / 3, 1.8 / 3
+    trial.expect(
+        actor + 0.3 * critic - 0.1 * entropy,
+        [
+            (-actor + 0.3 * critic - 0.1 * entropy, "The sign of the actor's term is flipped."),
+            (actor + 0.3 * critic + 0.1 * entropy, "The entropy's sign is flipped: it is a bonus."),
+            (actor + 0.3 * critic, "The entropy bonus is missing."),
+            (actor + critic - entropy, "The two coefficients are missing."),
+            (-25.5 / 4 + 0.3 * 95 / 4 - 0.1 * 2 / 4, NO_MASK),
+            (
+                actor + 0.3 * (1 + 9 + 1) / 3 - 0.1 * entropy,
+                "The critic is fitted to the advantage. Its target is a return: add the value.",
+            ),
+        ],
+    )
+    trial.expect_gradient("log_prob")
+    trial.expect_gradient("entropy")
+    if not matches(trial.gradient("value"), [[-0.4, 0.2], [-0.6, 0]]):  # 0.3 * 2 * -advantage / 3
+        raise CheckFailed(
+            "The critic's target is not detached, or the value is. The target must stand still "
+            "while the value moves towards it."
+        )
+    if trial.gradient("advantage").any():
+        raise CheckFailed("The advantage is not detached, so its gradient would reach the critic.")

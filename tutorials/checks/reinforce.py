@@ -1,0 +1,69 @@
+"""Lesson 02: REINFORCE."""
+
+from math import log
+
+import torch
+
+from .comparing import NO_MASK, PADDED_COUNT, SUMMED, Answer, Trial, flags, floats
+
+
+def policy_loss(answer: Answer) -> None:
+    probabilities = floats([[[0.8, 0.2], [0.5, 0.5]], [[0.25, 0.75], [0.5, 0.5]]])
+    trial = Trial(
+        answer,
+        logits=(probabilities.log() + 1).requires_grad_(),  # the 1 cancels in a softmax
+        action=torch.tensor([[1, 0], [1, 0]]),
+        weight=floats([[2, 1], [4, 8]]),
+        mask=flags([[1, 1], [1, 0]]),
+    )
+    total = 2 * log(0.2) + 1 * log(0.5) + 4 * log(0.75)
+    without_log = 2 * 0.2 + 1 * 0.5 + 4 * 0.75
+    no_log = "This uses the probability where its logarithm belongs."
+    trial.expect(
+        -total / 3,
+        [
+            (total / 3, "The sign is flipped. An optimizer minimises, so this would learn to lose."),
+            (-without_log / 3, no_log),
+            (without_log / 3, no_log),
+            (-(total + 2 + 1 + 4) / 3, "A logit is not a log-probability until it is normalised."),
+            (-(total + 8 * log(0.5)) / 4, NO_MASK),
+            (-total / 4, PADDED_COUNT),
+            (-total, SUMMED),
+            (-log(0.2 * 0.5 * 0.75) / 3, "The weight is missing: every action would be praised."),
+        ],
+    )
+    trial.expect_gradient("logits")
+
+
+def discounted_returns(answer: Answer) -> None:
+    Trial(answer, reward=floats([[1, 2, 4, 8]]), gamma=0.5).expect(
+        [[4, 6, 8, 8]],
+        [
+            ([[15, 14, 12, 8]], "The discount is missing."),
+            ([[1, 2.5, 5.25, 10.625]], "This adds up the past. Go backwards from the last step."),
+            ([[4, 3, 2, 1]], "The discount counts from the episode's start. Count it from step t."),
+            ([[4, 4, 4, 4]], "Every step gets the whole return, with rewards that came before it."),
+            ([[2, 3, 4, 4]], "A step's own reward is discounted. Only later ones should be."),
+            ([[1.5, 4, 8, 8]], "The discount compounds. Each step back multiplies by gamma once."),
+        ],
+    )
+    Trial(answer, reward=floats([[1, 1, 1], [2, 1, 0]]), gamma=0.9).expect(
+        [[2.71, 1.9, 1], [2.9, 1, 0]]
+    )
+
+
+def baseline(answer: Answer) -> None:
+    returns, mask = floats([[6, 4, 1], [2, 0, 0]]), flags([[1, 1, 1], [1, 0, 0]])
+    Trial(answer, returns=returns, mask=mask).expect(
+        [4, 4, 1],
+        [
+            ([4, 2, 0.5], PADDED_COUNT),
+            ([11 / 3, 2], "This averages along each episode. Average across episodes, dimension 0."),
+            (13 / 4, "This is one number for the whole batch. Give one for each time step."),
+            ([8, 4, 1], "This is a sum. Divide by the number of episodes that are still running."),
+        ],
+    )
+    returns, mask = floats([[1, 0], [3, 0], [8, 6]]), flags([[1, 1], [1, 0], [1, 1]])
+    Trial(answer, returns=returns, mask=mask).expect(
+        [4, 3], [([4, 6], "A real step can have a return of 0. Count steps with the mask.")]
+    )
