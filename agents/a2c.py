@@ -71,7 +71,9 @@ def losses(agent: ActorCritic, batch: TemporalDictTensor, config: Config) -> dic
     """The three terms of the loss, before their weights."""
     out, mask = replay(agent, batch, bootstrap=True), batch.mask()
     reward = config.reward_scale * batch["_reward"]
-    advantage = gae(batch, out["value"], out["_value"], config.gamma, config.gae_lambda, reward=reward)
+    advantage = gae(
+        batch, out["value"], out["_value"], config.gamma, config.gae_lambda, reward=reward
+    )
     target = advantage + out["value"].detach()
     if config.normalize_advantage:
         advantage = masked_normalize(advantage, mask)
@@ -90,7 +92,9 @@ def train(config: Config, progress: Progress | None = None) -> Path:
         agent = ActorCritic(*env_spaces(config.env), config.hidden_size, cell)
         # With momentum, the policy overshoots the critic and oscillates. Without amsgrad, steps
         # stay large after the gradients have died down, and a solved task is lost again.
-        optimizer = torch.optim.Adam(agent.parameters(), betas=(0.0, 0.99), amsgrad=True, fused=True)
+        optimizer = torch.optim.Adam(
+            agent.parameters(), betas=(0.0, 0.99), amsgrad=True, fused=True
+        )
         settings = config.batcher_settings()
         settings |= {"n_envs": config.n_envs, "n_timesteps": config.n_timesteps}
         with (

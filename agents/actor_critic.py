@@ -40,10 +40,10 @@ class ActorCritic(Agent):
         if cell not in (None, "gru", "lstm"):
             raise ValueError(f'cell is {cell!r}. Give "gru", "lstm", or None for no memory.')
         self.arguments = {"hidden_size": hidden_size, "cell": cell, "critic": critic}
-        self.actor = Trunk(observation_space, hidden_size, cell)
+        self.actor = Trunk(observation_space, action_space, hidden_size, cell)
         parts = flatten_space(action_space, "action")
         self.heads: Any = nn.ModuleList(make_head(s, hidden_size, key) for key, s in parts.items())
-        self.critic = Trunk(observation_space, hidden_size, cell) if critic else None
+        self.critic = Trunk(observation_space, action_space, hidden_size, cell) if critic else None
         self.value = linear(hidden_size, 1, gain=1.0) if critic else None
         self.maskable = isinstance(action_space, spaces.Discrete)
 

@@ -23,11 +23,22 @@ def linear(n_in: int, n_out: int, gain: float = math.sqrt(2)) -> nn.Linear:
 
 
 class Trunk(nn.Module):
-    """An encoder for each part of the frame, then two layers. The second may be recurrent."""
+    """An encoder for each part of the frame, then two layers. The second may be recurrent.
 
-    def __init__(self, observation_space: Space[Any], hidden_size: int, cell: Cell | None) -> None:
+    A recurrent trunk also reads `last_action`: what the agent did hints at what it cannot see.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        hidden_size: int,
+        cell: Cell | None,
+    ) -> None:
         super().__init__()
         parts = flatten_space(observation_space, "frame")
+        if cell:
+            parts |= flatten_space(action_space, "last_action")
         encoders = [_encoder(space) for space in parts.values()]
         self.keys, self.encoders = list(parts), nn.ModuleList(encoders)
         self.first = linear(sum(encoder.size for encoder in encoders), hidden_size)
@@ -76,7 +87,8 @@ class _OneHot(nn.Module):
         self.register_buffer("offsets", torch.as_tensor(offsets), persistent=False)
 
     def forward(self, frame: Tensor) -> Tensor:
-        index = frame.reshape(len(frame), -1).long() + self.offsets
+        # An episode's first `last_action` is 0, which the space need not contain.
+        index = (frame.reshape(len(frame), -1).long() + self.offsets).clamp(0, self.size - 1)
         return torch.zeros(len(frame), self.size, device=frame.device).scatter_(1, index, 1.0)
 
 

@@ -29,6 +29,10 @@ def sample(logits):
     return (logits - torch.empty_like(logits).exponential_().log_()).argmax(-1)
 
 
+def sample_as_usual(logits):
+    return torch.distributions.Categorical(logits=logits, validate_args=True).sample()
+
+
 class Policy(Agent):
     def __init__(self):
         super().__init__()
@@ -92,7 +96,7 @@ def vector_env(n):
 
 
 @contextlib.contextmanager
-def sync_vector_env():
+def sync_vector_env(sample=sample):
     """A plain loop that stores frames, actions, rewards, both flags and the true next frames."""
     net, envs = network(), vector_env(N_ENVS)
     frame, _ = envs.reset(seed=0)
@@ -118,19 +122,21 @@ def sync_vector_env():
 
 
 @contextlib.contextmanager
-def stable_baselines3():
-    """`DummyVecEnv`, its faster one here, with no Monitor, no validation and a linear critic."""
+def stable_baselines3(tuned=True):
+    """On `DummyVecEnv`. Tuned, it has no Monitor, no argument validation and a linear critic."""
     from stable_baselines3 import A2C
+    from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import DummyVecEnv
 
-    torch.distributions.Distribution.set_default_validate_args(False)
-    envs = DummyVecEnv([lambda: gym.make(ENV, disable_env_checker=True)] * N_ENVS)
-    layers = {"net_arch": {"pi": [64, 64], "vf": []}}
+    bare = [lambda: gym.make(ENV, disable_env_checker=True)] * N_ENVS
+    envs = DummyVecEnv(bare) if tuned else make_vec_env(ENV, N_ENVS)
+    layers = {"net_arch": {"pi": [64, 64], "vf": []}} if tuned else {}
     model = A2C("MlpPolicy", envs, n_steps=N_TIMESTEPS, policy_kwargs=layers, device="cpu", seed=0)
     _, callback = model._setup_learn(10**12)
 
-    @torch.inference_mode()
+    @torch.inference_mode(tuned)
     def collect(k):
+        torch.distributions.Distribution.set_default_validate_args(not tuned)
         for _ in range(k):
             model.collect_rollouts(model.env, callback, model.rollout_buffer, N_TIMESTEPS)
 

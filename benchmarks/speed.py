@@ -16,6 +16,8 @@ CONTENDERS = {
     "SyncVectorEnv loop": contenders.sync_vector_env,
     "Stable-Baselines3": contenders.stable_baselines3,
     "TorchRL, 2 workers": contenders.torchrl,
+    "SyncVectorEnv loop, untuned": lambda: contenders.sync_vector_env(contenders.sample_as_usual),
+    "Stable-Baselines3, untuned": lambda: contenders.stable_baselines3(tuned=False),
 }
 
 

@@ -141,7 +141,9 @@ def steps(reward, terminated=(), truncated=()):
 
 def spoiled(batch, garbage, extra=2):
     """`batch` with `extra` more steps of padding, and `garbage` in all of its float padding."""
-    longer = {k: torch.cat([v, v[:, :1].expand(-1, extra, *v.shape[2:])], 1) for k, v in batch.items()}
+    longer = {
+        k: torch.cat([v, v[:, :1].expand(-1, extra, *v.shape[2:])], 1) for k, v in batch.items()
+    }
     result = TemporalDictTensor(longer, batch.lengths, batch.info)
     for tensor in result.values():
         tensor[~result.mask()] = garbage if tensor.is_floating_point() else 77
@@ -196,8 +198,9 @@ def script(tmp_path, code):
     """Runs `code` as a script without a main guard, in a process group of its own."""
     header = "import os, sys, time\nfrom batchers import *\nfrom tests.helpers import *\n"
     (tmp_path / "script.py").write_text(header + textwrap.dedent(code))
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
     with subprocess.Popen(
-        [sys.executable, "-u", "script.py"], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)},
+        [sys.executable, "-u", "script.py"], cwd=tmp_path, env=env,
         stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True,
     ) as process:  # fmt: skip
         try:

@@ -51,7 +51,9 @@ def test_gaussian_and_beta_by_hand():
     assert beta.log_prob(torch.tensor([[1.0, 0]])).isfinite()
 
 
-@pytest.mark.parametrize("make", [lambda p: Gaussian(mean=p, std=p), lambda p: Beta(alpha=p, beta=p)])
+@pytest.mark.parametrize(
+    "make", [lambda p: Gaussian(mean=p, std=p), lambda p: Beta(alpha=p, beta=p)]
+)
 def test_nan_in_padded_actions_stays_out_of_shared_gradients(make):
     shared = torch.ones(1, requires_grad=True)
     log_prob = make(shared.expand(2, 1)).log_prob(torch.tensor([[0.3], [math.nan]]))

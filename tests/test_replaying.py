@@ -10,7 +10,9 @@ from tests.helpers import Counting, Does, Recurrent, close, counter, spoiled
 
 
 def segments(agent, env, n_timesteps, count, **settings):
-    with SegmentBatcher(agent, env, n_envs=3, n_timesteps=n_timesteps, n_workers=0, seed=0, **settings) as batcher:
+    with SegmentBatcher(
+        agent, env, n_envs=3, n_timesteps=n_timesteps, n_workers=0, seed=0, **settings
+    ) as batcher:
         return [batcher.collect() for _ in range(count)]
 
 

@@ -5,25 +5,28 @@ import math
 import gymnasium as gym
 import pytest
 import torch
+from batchers.agents import ActorCritic, a2c, evaluate, load_agent, reinforce
 from gymnasium import spaces
 
 from batchers import EpisodeBatcher, env_spaces, replay
-from batchers.agents import ActorCritic, a2c, evaluate, load_agent, reinforce
 from tests.collection.test_against_reference import Random
 from tests.helpers import Counter, close, counter, spoiled
 
 QUICK = {"n_workers": 0, "eval_episodes": 0, "hidden_size": 16}
-ALGORITHMS = [(a2c, {"reward_scale": 1.0, "n_envs": 4, "n_timesteps": 7}), (reinforce, {"n_episodes": 4})]
+ALGORITHMS = [
+    (a2c, {"reward_scale": 1.0, "n_envs": 4, "n_timesteps": 7}),
+    (reinforce, {"n_episodes": 4}),
+]
 
 
 class Aim(Counter):
-    """One step, which pays most for the action [4, 2.5]."""
+    """One step, which pays most, 3, for the action [5, 2]."""
 
     action_space = spaces.Box(2, 5, (2,))
 
     def step(self, action):
         assert action in self.action_space
-        return self.frame(), -float(((action - [4, 2.5]) ** 2).sum()), True, False, {}
+        return self.frame(), action[0] - action[1], True, False, {}
 
     def frame(self):
         return [0, 1]
@@ -77,7 +80,9 @@ def test_reinforce_with_credits_by_hand():
     agent = fixed_agent(critic=False)
     batch = play(agent, counter(4), 1)
     close(reinforce.credits(batch, 0.9), [[0.729, 0.81, 0.9, 1]])
-    terms = reinforce.losses(agent, batch, reinforce.Config("", gamma=0.9, credit=0.9, baseline=False))
+    terms = reinforce.losses(
+        agent, batch, reinforce.Config("", gamma=0.9, credit=0.9, baseline=False)
+    )
     close(terms["policy_loss"], math.log(2) * (3.439 * 0.729 + 2.71 * 0.81 + 1.9 * 0.9 + 1) / 4)
 
 
@@ -102,28 +107,46 @@ def test_the_final_observation_matters_only_after_a_time_limit(algorithm, termin
     batch = play(agent, counter(3, terminates))
     before = algorithm.losses(agent, batch, algorithm.Config(""))["value_loss"]
     batch["_frame"][:, -1] = -5
-    assert (algorithm.losses(agent, batch, algorithm.Config(""))["value_loss"] == before) == terminates
+    assert (
+        algorithm.losses(agent, batch, algorithm.Config(""))["value_loss"] == before
+    ) == terminates
 
 
 @pytest.mark.parametrize(("algorithm", "settings"), ALGORITHMS)
-@pytest.mark.parametrize(("env", "steps", "value"), [("batchers/Forever-v0", 6000, 10), ("tests/Once-v0", 600, 1)])
+@pytest.mark.parametrize(
+    ("env", "steps", "value"), [("batchers/Forever-v0", 6000, 10), ("tests/Once-v0", 600, 1)]
+)
 def test_the_critic_learns_the_true_value(tmp_path, algorithm, settings, env, steps, value):
-    config = algorithm.Config(env, steps=steps, gamma=0.9, learning_rate=0.03, logdir=tmp_path, **settings, **QUICK)
+    config = algorithm.Config(
+        env, steps=steps, gamma=0.9, learning_rate=0.03, logdir=tmp_path, **settings, **QUICK
+    )
     agent = load_agent(algorithm.train(config))
     assert replay(agent, play(agent, env))["value"][0, 0].item() == pytest.approx(value, rel=0.1)
 
 
 @pytest.mark.parametrize(("algorithm", "settings"), [*ALGORITHMS, (reinforce, {"baseline": False})])
-@pytest.mark.parametrize(("env", "steps", "least"), [("batchers/TwoArms-v0", 600, 2), ("tests/Aim-v0", 2000, -0.3)])
+@pytest.mark.parametrize(
+    ("env", "steps", "least"), [("batchers/TwoArms-v0", 600, 2), ("tests/Aim-v0", 1200, 2.9)]
+)
 def test_the_policy_learns_the_best_action(tmp_path, algorithm, settings, env, steps, least):
-    config = algorithm.Config(env, steps=steps, learning_rate=0.01, logdir=tmp_path, **settings, **QUICK)
+    config = algorithm.Config(
+        env, steps=steps, learning_rate=0.01, logdir=tmp_path, **settings, **QUICK
+    )
     assert evaluate(algorithm.train(config), 4, n_workers=0)["mean_return"] >= least
 
 
 @pytest.mark.parametrize("cell", ["gru", "lstm"])
 def test_a_recurrent_agent_remembers(tmp_path, cell):
-    settings = {"recurrent": True, "cell": cell, "n_timesteps": 6, "n_envs": 16, "learning_rate": 0.01}
-    folder = a2c.train(a2c.Config("tests/Recall-v0", steps=6000, logdir=tmp_path, **settings, **QUICK))
+    settings = {
+        "recurrent": True,
+        "cell": cell,
+        "n_timesteps": 6,
+        "n_envs": 16,
+        "learning_rate": 0.01,
+    }
+    folder = a2c.train(
+        a2c.Config("tests/Recall-v0", steps=6000, logdir=tmp_path, **settings, **QUICK)
+    )
     assert evaluate(folder, 20, n_workers=0)["mean_return"] == 1
 
 

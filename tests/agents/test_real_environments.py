@@ -4,9 +4,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from batchers.agents import a2c, evaluate, load_agent, reinforce
 
 from batchers import EpisodeBatcher, env_spaces
-from batchers.agents import a2c, evaluate, load_agent, reinforce
 from tests.collection.reference import flat
 
 
@@ -43,17 +43,26 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
         ("popgym", "popgym:popgym-BattleshipEasy-v0", 0),
     ],
 )
-def test_training_runs_and_stored_actions_give_the_stored_steps(tmp_path, monkeypatch, package, env, n_workers):
+def test_training_runs_and_stored_actions_give_the_stored_steps(
+    tmp_path, monkeypatch, package, env, n_workers
+):
     pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)  # MuJoCo writes a log
-    common = {"n_workers": 0, "max_episode_steps": 12, "action_mask": "Taxi" in env, "eval_episodes": 0}
+    common = {
+        "n_workers": 0,
+        "max_episode_steps": 12,
+        "action_mask": "Taxi" in env,
+        "eval_episodes": 0,
+    }
     config = a2c.Config(env, steps=48, n_envs=2, n_timesteps=8, recurrent="popgym" in env, **common)
     agent = load_agent(a2c.train(config))
     assert all(weight.isfinite().all() for weight in agent.parameters())
     folder = reinforce.train(reinforce.Config(env, steps=12, n_episodes=1, **common))
     assert np.isfinite(evaluate(folder, 1, n_workers=0)["mean_return"])
 
-    with EpisodeBatcher(agent, env, n_envs=2, **config.batcher_settings() | {"n_workers": n_workers}) as batcher:
+    with EpisodeBatcher(
+        agent, env, n_envs=2, **config.batcher_settings() | {"n_workers": n_workers}
+    ) as batcher:
         batch = batcher.collect(3)
     plain = gym.make(env)
     plain.reset(seed=batch.info["seed"][2].item())

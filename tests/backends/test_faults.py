@@ -16,7 +16,17 @@ from batchers import EpisodeBatcher, SegmentBatcher, WorkerError
 from batchers.backends import launching
 from batchers.collection import dispatcher
 from tests.helpers import (
-    Counter, Counting, Does, Versioned, alive, counter, eventually, linux, nothing_left, pids, posix,
+    Counter,
+    Counting,
+    Does,
+    Versioned,
+    alive,
+    counter,
+    eventually,
+    linux,
+    nothing_left,
+    pids,
+    posix,
     script,
 )  # fmt: skip
 
@@ -28,7 +38,10 @@ def boom():
 FAULTS = {
     "raise": (boom, r"(?s)ValueError: boom.*Traceback.*in boom"),
     "exit": (lambda: os._exit(3), "exited with code 3"),
-    "signal": (lambda: os.kill(os.getpid(), signal.SIGTERM), "SIGTERM" if os.name == "posix" else "15"),
+    "signal": (
+        lambda: os.kill(os.getpid(), signal.SIGTERM),
+        "SIGTERM" if os.name == "posix" else "15",
+    ),
     "sys.exit": (lambda: sys.exit(0), "SystemExit"),
 }
 
@@ -163,7 +176,10 @@ def test_an_interrupted_get_can_be_called_again_and_starts_new_episodes():
         with pytest.raises(KeyboardInterrupt):
             batcher.get()
         batch = batcher.get()
-    assert batch["frame"].tolist() == [[[2, 0], [2, 1]]] * 2 and batch["count"][0].tolist() == [0, 1]
+    assert batch["frame"].tolist() == [[[2, 0], [2, 1]]] * 2 and batch["count"][0].tolist() == [
+        0,
+        1,
+    ]
 
 
 BUSY = """
@@ -193,7 +209,11 @@ def test_no_worker_outlives_the_parent(tmp_path, ending, fork):
     code = BUSY.format(fork=fork) + "    batcher.execute()\n"
     if "fork" in ending:
         code += "    if os.fork() == 0: time.sleep(30); os._exit(0)\n"
-    code += "    print('ready'); time.sleep(0.5); raise OSError" if ending == "raise" else "    print('ready'); batcher.get()"
+    code += (
+        "    print('ready'); time.sleep(0.5); raise OSError"
+        if ending == "raise"
+        else "    print('ready'); batcher.get()"
+    )
     with script(tmp_path, code) as parent:
         workers = [psutil.Process(int(pid)) for pid in parent.stdout.readline().split()]
         assert len(workers) >= 2 and parent.stdout.readline() == "ready\n"
@@ -211,7 +231,9 @@ def test_no_worker_outlives_the_parent(tmp_path, ending, fork):
 
 @posix
 def test_ctrl_c_to_the_process_group_is_one_quiet_interrupt(tmp_path):
-    code = BUSY.format(fork=launching.FORK) + """
+    code = (
+        BUSY.format(fork=launching.FORK)
+        + """
     try:
         print("ready")
         with batcher:
@@ -224,6 +246,7 @@ def test_ctrl_c_to_the_process_group_is_one_quiet_interrupt(tmp_path):
     except KeyboardInterrupt:
         print(psutil.Process().children(), EpisodeBatcher(Does(), Counter).collect(1).lengths)
     """
+    )
     with script(tmp_path, code) as parent:
         parent.stdout.readline()
         for expected in ("ready\n", "starting\n"):

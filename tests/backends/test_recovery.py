@@ -56,8 +56,16 @@ def test_segments_start_anew_with_each_requests_own_weights(tmp_path):
 
 def test_without_autoreset_finished_rows_stay_finished(tmp_path):
     (tmp_path / "flag").touch()
-    settings = {"n_envs": 2, "n_workers": 1, "autoreset": False, "max_pending": 2, "max_restarts": 1}
-    with SegmentBatcher(Counting(), dies_once(tmp_path / "flag"), n_timesteps=2, **settings) as batcher:
+    settings = {
+        "n_envs": 2,
+        "n_workers": 1,
+        "autoreset": False,
+        "max_pending": 2,
+        "max_restarts": 1,
+    }
+    with SegmentBatcher(
+        Counting(), dies_once(tmp_path / "flag"), n_timesteps=2, **settings
+    ) as batcher:
         batcher.reset(env_info={"doomed": 1, "length": [1, 9]})
         batcher.execute()
         batcher.execute()

@@ -26,8 +26,10 @@ SPACES = st.recursive(
             spaces.MultiBinary(3),
         ]
     ),
-    lambda parts: st.lists(parts, min_size=1, max_size=2).map(spaces.Tuple)
-    | st.dictionaries(st.sampled_from("ba"), parts, min_size=1).map(spaces.Dict),
+    lambda parts: (
+        st.lists(parts, min_size=1, max_size=2).map(spaces.Tuple)
+        | st.dictionaries(st.sampled_from("ba"), parts, min_size=1).map(spaces.Dict)
+    ),
     max_leaves=3,
 )
 
@@ -49,11 +51,19 @@ class Random(gym.Env):
 
     def step(self, action):
         self.left -= 1
-        terminated, truncated = [(True, False), (False, True), (True, True)][self.np_random.integers(3)]
+        terminated, truncated = [(True, False), (False, True), (True, True)][
+            self.np_random.integers(3)
+        ]
         reward = round(float(spaces.flatten(self.action_space, action).astype(float).sum())) % 7
         info = {"note": self.left / 2} if self.left % 2 else {"text": "hello"}
         ended = self.left == 0
-        return self.observation_space.sample(), reward, ended and terminated, ended and truncated, info
+        return (
+            self.observation_space.sample(),
+            reward,
+            ended and terminated,
+            ended and truncated,
+            info,
+        )
 
 
 class Exact(Agent):
@@ -105,7 +115,9 @@ def per_row(data, n, choices):
 def play_out(data, batcher, agent, max_pending, execute, verify):
     """Mix updates, requests and gets. `verify` gets the batches in order, with their weights."""
     pending, version = [], 0
-    calls = data.draw(st.lists(st.sampled_from(["update", "execute", "execute", "get"]), max_size=14))
+    calls = data.draw(
+        st.lists(st.sampled_from(["update", "execute", "execute", "get"]), max_size=14)
+    )
     for call in ["execute", *calls, *["get"] * max_pending]:
         if call == "update":
             version += 1
@@ -187,7 +199,14 @@ def check_episodes(data, make, agent, **common):
 @pytest.mark.parametrize(("workers", "examples"), [([0], 50), ([3, 2, 1], 5)])
 def test_batchers_agree_with_the_plain_loop(check, workers, examples):
     @settings(max_examples=examples, phases=[Phase.generate])  # shrinking would take minutes
-    @given(st.data(), SPACES, SPACES, st.sampled_from([5, 4, 2, 1]), st.sampled_from(workers), st.integers(1, 3))
+    @given(
+        st.data(),
+        SPACES,
+        SPACES,
+        st.sampled_from([5, 4, 2, 1]),
+        st.sampled_from(workers),
+        st.integers(1, 3),
+    )
     def run(data, observation_space, action_space, n_envs, n_workers, max_pending):
         check(
             data, lambda: Random(observation_space, action_space), Exact(action_space),

@@ -116,7 +116,9 @@ def test_reexecute_gives_new_episodes_unless_seeds_were_named():
     close(first["_frame"][2, : first.lengths[2]], np.stack(stepped), 0)
 
 
-@pytest.mark.parametrize(("env", "limit"), [("Pendulum-v1", 250), (lambda: gym.make("Pendulum-v1"), 7)])
+@pytest.mark.parametrize(
+    ("env", "limit"), [("Pendulum-v1", 250), (lambda: gym.make("Pendulum-v1"), 7)]
+)
 def test_max_episode_steps(env, limit):
     agent = Does(lambda o, _: {"action": torch.zeros(o.n_elems(), 1)})
     with episodes(agent, env, max_episode_steps=np.int64(limit)) as batcher:

@@ -15,7 +15,10 @@ def free(monkeypatch, size):
 
 def test_a_request_too_large_is_refused_at_once(monkeypatch):
     free(monkeypatch, 10**6)
-    with nothing_left(), pytest.raises(MemoryError, match=REFUSAL.format("1,000,000") + "n_timesteps"):
+    with (
+        nothing_left(),
+        pytest.raises(MemoryError, match=REFUSAL.format("1,000,000") + "n_timesteps"),
+    ):
         SegmentBatcher(Does(), Counter, n_envs=10, n_timesteps=10**4)
     with pytest.raises(MemoryError, match="fewer environments"):
         EpisodeBatcher(Does(), Counter, n_envs=10**12)
@@ -68,7 +71,11 @@ def test_under_a_real_memory_cap(tmp_path):
     ("line", "folder", "files"),
     [
         ("0::/a/b", "a", ("memory.max", "memory.current", "inactive_file")),
-        ("4:memory:/a/b", "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")),
+        (
+            "4:memory:/a/b",
+            "memory",
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+        ),
     ],
 )
 def test_a_containers_limit_is_seen(tmp_path, line, folder, files):

@@ -59,10 +59,15 @@ def collect(agent, env=Counter, n_timesteps=2, **settings):
         (Returns(({"action": ZEROS}, {"h": ZEROS})), 'state "h".*initial_state returned no such'),
         (Returns(initial={"h": torch.zeros(8)}), r'state "h" has shape \[8\].*2 rows'),
         (
-            Returns(({"action": ZEROS}, {"h": torch.zeros(2, 4)}), initial={"h": torch.zeros(2, 8)}),
+            Returns(
+                ({"action": ZEROS}, {"h": torch.zeros(2, 4)}), initial={"h": torch.zeros(2, 8)}
+            ),
             r'state "h" is \[n, 4\].*\[n, 8\]',
         ),
-        (Does(lambda *_: {"action": Categorical(logits=torch.ones(2, 2) * math.nan).sample()}), "NaN"),
+        (
+            Does(lambda *_: {"action": Categorical(logits=torch.ones(2, 2) * math.nan).sample()}),
+            "NaN",
+        ),
     ],
 )
 def test_the_error_names_the_key_what_came_and_what_was_expected(agent, message):

@@ -4,10 +4,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from batchers.agents import ActorCritic
 from gymnasium import spaces
 
 from batchers import EpisodeBatcher, SegmentBatcher, env_spaces, replay
-from batchers.agents import ActorCritic
 from batchers.distributions import Categorical
 from tests.helpers import Counter, Does, counter
 
@@ -35,7 +35,10 @@ def test_an_array_that_environments_reuse_is_copied_at_once():
 def test_an_environment_that_edits_its_action_corrupts_nothing():
     env = counter(action_space=spaces.Box(2, 5, (2,)), on_step=lambda self, action: action.fill(0))
     batch = collect(env, Does(lambda *_: {"action": torch.tensor([[9.0, 3]] * 2)}))
-    assert batch["action"][0, 0].tolist() == [9, 3] and batch["last_action"][0, 1].tolist() == [5, 3]
+    assert batch["action"][0, 0].tolist() == [9, 3] and batch["last_action"][0, 1].tolist() == [
+        5,
+        3,
+    ]
 
 
 def test_values_that_start_below_zero_are_all_reached_as_python_ints():
@@ -43,7 +46,9 @@ def test_values_that_start_below_zero_are_all_reached_as_python_ints():
         assert type(action) is int and action in (-1, 0, 1)
 
     space = spaces.Discrete(3, start=-1)
-    env = counter(action_space=space, observation_space=space, on_step=check, frame=lambda s: s.t % 3 - 1)
+    env = counter(
+        action_space=space, observation_space=space, on_step=check, frame=lambda s: s.t % 3 - 1
+    )
     batch = collect(env, ActorCritic(*env_spaces(env)), n_timesteps=30)
     assert batch["action"].unique().tolist() == batch["frame"].unique().tolist() == [-1, 0, 1]
 
@@ -53,7 +58,10 @@ def test_nested_observations_in_any_key_order_keep_their_values():
     space = spaces.Dict(image=spaces.Box(0, 255, (4, 4, 3), np.uint8), rest=inner)
 
     def frame(self):
-        items = [("image", np.full((4, 4, 3), 250 + self.t, np.uint8)), ("rest", (2**24 + 1, {"x": 0.1}))]
+        items = [
+            ("image", np.full((4, 4, 3), 250 + self.t, np.uint8)),
+            ("rest", (2**24 + 1, {"x": 0.1})),
+        ]
         return dict(items[:: 1 if self.t % 2 else -1])
 
     batch = collect(counter(observation_space=space, frame=frame))
@@ -83,7 +91,9 @@ def test_a_missing_info_key_is_zero_never_a_leftover():
 
 @pytest.mark.parametrize("n_workers", [0, 2])
 def test_an_info_value_that_starts_as_an_int_is_not_truncated(n_workers):
-    env = counter(info=lambda self: {"p": self.options["p"] if self.t > 1 and self.options["p"] else 1})
+    env = counter(
+        info=lambda self: {"p": self.options["p"] if self.t > 1 and self.options["p"] else 1}
+    )
     with EpisodeBatcher(Does(), env, n_envs=2, n_workers=n_workers, info_keys="p") as batcher:
         batch = batcher.collect(2, env_info={"p": [0, 0.25]})
     assert batch["_p"].tolist() == [[1, 1, 1], [1, 0.25, 0.25]]
@@ -132,7 +142,10 @@ BYTES = spaces.Box(0, 255, (2,), np.uint8)
     ("env", "message"),
     [
         (counter(observation_space=spaces.Graph(BYTES, None)), '"frame" is a Graph.*TransformObs'),
-        (counter(observation_space=spaces.Dict(m=spaces.Text(3))), '"frame/m" is a Text.*FilterObs'),
+        (
+            counter(observation_space=spaces.Dict(m=spaces.Text(3))),
+            '"frame/m" is a Text.*FilterObs',
+        ),
         (counter(action_space=spaces.Sequence(BYTES)), '"action" is a Sequence.*TransformAction'),
         (counter(observation_space=spaces.OneOf([BYTES])), "OneOf"),
         (counter(observation_space=None), "has no observation_space"),

@@ -1,0 +1,39 @@
+# Every target sets up what it needs in .venv. Only Python 3.10+ and make must be there.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The tested versions are those of Python 3.11. Other Pythons take only torch's from the file.
+PINS = $$($(BIN)/python -c 'import sys; print("-c constraints.txt" if sys.version_info[:2] == (3, 11) else "")') \
+	$$(grep '^torch==' constraints.txt)
+
+.PHONY: demo course test test-course envs lint benchmark
+
+demo: $(VENV)/.with-core
+	$(BIN)/batchers train a2c CartPole-v1
+
+course: $(VENV)/.with-course
+	$(BIN)/python -m batchers.tutorials course
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter lab course
+
+test: $(VENV)/.with-test
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n 2
+
+test-course: $(VENV)/.with-test
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n 2 -m course
+
+envs: $(VENV)/.with-envs
+
+lint: $(VENV)/.with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/.with-benchmarks
+	$(BIN)/python -m benchmarks.speed
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.with-%: pyproject.toml setup.py constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet $(PINS) -e ".$(if $(filter core,$*),,[$*])"
+	touch $@
