@@ -113,6 +113,7 @@ def train(config: Config, progress: Progress | None = None) -> Path:
                 torch.nn.utils.clip_grad_norm_(agent.parameters(), config.max_grad_norm)
                 optimizer.step()
 
+                agent.observe(batch)
                 batcher.update(agent.state_dict())
                 run.record(batch, **terms)
     return run.folder

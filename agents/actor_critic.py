@@ -7,7 +7,7 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from batchers import Agent, DictTensor, flatten_space
+from batchers import Agent, DictTensor, TemporalDictTensor, flatten_space
 
 from .heads import make_head
 from .networks import Cell, Trunk, linear
@@ -40,10 +40,10 @@ class ActorCritic(Agent):
         if cell not in (None, "gru", "lstm"):
             raise ValueError(f'cell is {cell!r}. Give "gru", "lstm", or None for no memory.')
         self.arguments = {"hidden_size": hidden_size, "cell": cell, "critic": critic}
-        self.actor = Trunk(observation_space, action_space, hidden_size, cell)
+        self.actor = Trunk(observation_space, hidden_size, cell)
         parts = flatten_space(action_space, "action")
         self.heads: Any = nn.ModuleList(make_head(s, hidden_size, key) for key, s in parts.items())
-        self.critic = Trunk(observation_space, action_space, hidden_size, cell) if critic else None
+        self.critic = Trunk(observation_space, hidden_size, cell) if critic else None
         self.value = linear(hidden_size, 1, gain=1.0) if critic else None
         self.maskable = isinstance(action_space, spaces.Discrete)
 
@@ -72,6 +72,16 @@ class ActorCritic(Agent):
             features, next_state["critic"] = self.critic(observation, memory.get("critic"))
             output["value"] = self.value(features).squeeze(-1)
         return output, next_state if memory else {}
+
+    def observe(self, batch: TemporalDictTensor) -> None:
+        """Update the running mean and deviation by which observed floats are standardised.
+
+        Call it after learning from `batch`, so that `replay` sees what the acting agent saw.
+        """
+        steps = batch.select(self.actor.keys).valid_steps()
+        for trunk in (self.actor, self.critic):
+            if trunk is not None:
+                trunk.observe(steps)
 
     def log_prob_and_entropy(
         self, output: Mapping[str, Tensor], actions: Mapping[str, Tensor]

@@ -23,22 +23,11 @@ def linear(n_in: int, n_out: int, gain: float = math.sqrt(2)) -> nn.Linear:
 
 
 class Trunk(nn.Module):
-    """An encoder for each part of the frame, then two layers. The second may be recurrent.
+    """An encoder for each part of the frame, then two layers. The second may be recurrent."""
 
-    A recurrent trunk also reads `last_action`: what the agent did hints at what it cannot see.
-    """
-
-    def __init__(
-        self,
-        observation_space: Space[Any],
-        action_space: Space[Any],
-        hidden_size: int,
-        cell: Cell | None,
-    ) -> None:
+    def __init__(self, observation_space: Space[Any], hidden_size: int, cell: Cell | None) -> None:
         super().__init__()
         parts = flatten_space(observation_space, "frame")
-        if cell:
-            parts |= flatten_space(action_space, "last_action")
         encoders = [_encoder(space) for space in parts.values()]
         self.keys, self.encoders = list(parts), nn.ModuleList(encoders)
         self.first = linear(sum(encoder.size for encoder in encoders), hidden_size)
@@ -60,6 +49,12 @@ class Trunk(nn.Module):
         hidden = self.second(x, state)
         return hidden, hidden
 
+    def observe(self, steps: Mapping[str, Tensor]) -> None:
+        """Add observations `[n, ...]` to the statistics that standardise floats."""
+        for key, encoder in zip(self.keys, self.encoders, strict=True):
+            if isinstance(encoder, _Standardized):
+                encoder.observe(steps[key])
+
 
 class _Numbers(nn.Module):
     """Numbers, flattened. Integers with bounds, such as bytes, are scaled to [0, 1]."""
@@ -72,6 +67,36 @@ class _Numbers(nn.Module):
     def forward(self, frame: Tensor) -> Tensor:
         x = frame.reshape(len(frame), self.size).float()
         return x if (self.low, self.span) == (0, 1) else (x - self.low) / self.span
+
+
+class _Standardized(nn.Module):
+    """Floats, less the mean and over the deviation of all that `observe` has been shown.
+
+    The statistics are buffers, so they travel with `update` and with checkpoints.
+    """
+
+    count: Tensor
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        self.size = math.prod(space.shape)
+        self.register_buffer("count", torch.tensor(0))
+        self.register_buffer("mean", torch.zeros(self.size))
+        self.register_buffer("std", torch.ones(self.size))
+
+    def forward(self, frame: Tensor) -> Tensor:
+        x = (frame.reshape(len(frame), self.size).float() - self.mean) / (self.std + 1e-4)
+        return x.clamp(-10, 10)
+
+    def observe(self, frames: Tensor) -> None:
+        x = frames.reshape(len(frames), self.size).float()
+        self.count += len(x)
+        share, shift = len(x) / self.count, x.mean(0) - self.mean
+        old = (1 - share) * (self.std**2 + share * shift**2)
+        self.std.copy_((old + share * x.var(0, correction=0)).sqrt())
+        self.mean += share * shift
 
 
 class _OneHot(nn.Module):
@@ -87,8 +112,7 @@ class _OneHot(nn.Module):
         self.register_buffer("offsets", torch.as_tensor(offsets), persistent=False)
 
     def forward(self, frame: Tensor) -> Tensor:
-        # An episode's first `last_action` is 0, which the space need not contain.
-        index = (frame.reshape(len(frame), -1).long() + self.offsets).clamp(0, self.size - 1)
+        index = frame.reshape(len(frame), -1).long() + self.offsets
         return torch.zeros(len(frame), self.size, device=frame.device).scatter_(1, index, 1.0)
 
 
@@ -115,13 +139,15 @@ class _Image(nn.Module):
         return self.layers(x.permute(0, 3, 1, 2) if self.channels_last else x)  # type: ignore[no-any-return]
 
 
-def _encoder(space: Space[Any]) -> _Numbers | _OneHot | _Image:
+def _encoder(space: Space[Any]) -> _Numbers | _Standardized | _OneHot | _Image:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return _OneHot(space)
     sides = sorted(space.shape or ())
     is_picture = len(sides) == 3 and sides[1] >= 5
     is_grey_picture = len(sides) == 2 and sides[0] >= 36 and space.dtype == np.uint8
-    return _Image(space) if is_picture or is_grey_picture else _Numbers(space)
+    if is_picture or is_grey_picture:
+        return _Image(space)
+    return _Standardized(space) if np.dtype(space.dtype).kind == "f" else _Numbers(space)
 
 
 def _range(space: Any) -> tuple[float, float]:

@@ -97,6 +97,7 @@ def train(config: Config, progress: Progress | None = None) -> Path:
                 loss.backward()
                 optimizer.step()
 
+                agent.observe(batch)
                 batcher.update(agent.state_dict())
                 run.record(batch, **terms)
     return run.folder

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
 import gymnasium as gym
 import numpy as np
@@ -31,7 +31,7 @@ _LOG_POINTS = 500  # how many times a run logs its training metrics, at most
 class TrainingConfig:
     """The settings that all algorithms have."""
 
-    env: tyro.conf.Positional[str]
+    env: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="ENV")]
     """A Gymnasium id, such as CartPole-v1 or ale_py:ALE/Pong-v5."""
     _: KW_ONLY
     steps: int = 300_000
@@ -48,7 +48,7 @@ class TrainingConfig:
     """A time limit, in place of the environment's own."""
     action_mask: bool = False
     """Choose only among the actions that the environment's info["action_mask"] allows."""
-    eval_every: int = 10_000
+    eval_every: int = 20_000
     """Steps between evaluations and checkpoints, or more if an evaluation is still running."""
     eval_episodes: int = 16
     """Greedy episodes per evaluation. 0 turns evaluation off."""

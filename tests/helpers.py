@@ -20,6 +20,7 @@ from batchers import Agent, TemporalDictTensor
 from batchers.distributions import Categorical
 
 ROOT = Path(__file__).parent.parent
+IMPORTS = "import os, sys, time\nfrom batchers import *\nfrom tests.helpers import *\n"
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -194,9 +195,8 @@ def nothing_left():
 
 
 @contextlib.contextmanager
-def script(tmp_path, code):
+def script(tmp_path, code, header=IMPORTS):
     """Runs `code` as a script without a main guard, in a process group of its own."""
-    header = "import os, sys, time\nfrom batchers import *\nfrom tests.helpers import *\n"
     (tmp_path / "script.py").write_text(header + textwrap.dedent(code))
     env = os.environ | {"PYTHONPATH": str(ROOT)}
     with subprocess.Popen(

@@ -171,3 +171,13 @@ def test_every_fixed_shape_space_has_an_encoder_and_a_head(cell):
     assert all(p.grad.isfinite().all() and p.grad.any() for p in agent.parameters())
     convolutions = [m.in_channels for m in agent.actor.modules() if isinstance(m, torch.nn.Conv2d)]
     assert convolutions == [3, 16, 4, 32, 64, 1, 32, 64]
+
+
+def test_floats_are_standardised_by_all_that_was_observed():
+    agent = ActorCritic(*env_spaces(Counter))
+    for value, lengths in [(0, [1, 3]), (10, [2, 2])]:
+        env = counter(frame=lambda self, value=value: [100 + value, 7])
+        agent.observe(play(agent, env, 2, env_info={"length": lengths}))
+    copy = ActorCritic(*env_spaces(Counter))
+    copy.load_state_dict(agent.state_dict())
+    close(copy.critic.encoders[0](torch.tensor([[105.0, 7], [95, 7]])), [[0, 0], [-2, 0]], 1e-4)

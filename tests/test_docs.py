@@ -1,0 +1,26 @@
+import re
+
+import pytest
+
+from tests.helpers import ROOT, script
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
+def test_a_pages_python_blocks_run_as_one_script(page, tmp_path):
+    with script(tmp_path, code_of(page), header="") as process:
+        out, err = process.communicate(timeout=200)
+    assert process.returncode == 0, err
+    if page.name == "README.md":
+        assert float(out.split()[-1]) > 100  # it learns: a random policy gets about 22
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
