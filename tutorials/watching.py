@@ -51,7 +51,8 @@ def watch(
 
 def _render_modes(env: str) -> list[str]:
     with gym.make(env) as probe:
-        return list(probe.metadata.get("render_modes", []))
+        modes = list(probe.metadata.get("render_modes", []))
+    return modes
 
 
 @contextmanager

@@ -86,7 +86,9 @@ class _Evaluator:
         if blocking and self._episodes is None:
             raise CheckFailed("This `get` waits for the evaluation, and training waits with it.")
         if self.taken:
-            raise CheckFailed("`get` is called twice, but gives a batch only once. Keep its result.")
+            raise CheckFailed(
+                "`get` is called twice, but gives a batch only once. Keep its result."
+            )
         self.taken = self._episodes is not None
         return self._episodes
 

@@ -22,7 +22,10 @@ def policy_loss(answer: Answer) -> None:
     trial.expect(
         -total / 3,
         [
-            (total / 3, "The sign is flipped. An optimizer minimises, so this would learn to lose."),
+            (
+                total / 3,
+                "The sign is flipped. An optimizer minimises, so this would learn to lose.",
+            ),
             (-without_log / 3, no_log),
             (without_log / 3, no_log),
             (-(total + 2 + 1 + 4) / 3, "A logit is not a log-probability until it is normalised."),
@@ -58,7 +61,10 @@ def baseline(answer: Answer) -> None:
         [4, 4, 1],
         [
             ([4, 2, 0.5], PADDED_COUNT),
-            ([11 / 3, 2], "This averages along each episode. Average across episodes, dimension 0."),
+            (
+                [11 / 3, 2],
+                "This averages along each episode. Average across episodes, dimension 0.",
+            ),
             (13 / 4, "This is one number for the whole batch. Give one for each time step."),
             ([8, 4, 1], "This is a sum. Divide by the number of episodes that are still running."),
         ],

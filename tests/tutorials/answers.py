@@ -1,0 +1,451 @@
+"""For each exercise: a right answer unlike the lesson's, and every mistake that its check names.
+
+A wrong answer is paired with words that the check's message must contain.
+"""
+
+import torch
+from torch import nn
+
+from batchers import Agent
+
+RIGHT, WRONG = {}, {}
+
+
+def exercise(name, right, *wrong):
+    RIGHT[name], WRONG[name] = right, wrong
+
+
+def variants(function):
+    """Turns `function(*arguments, **mistake)` into a maker of answers: `maker(**mistake)`."""
+    return lambda **mistake: lambda *arguments: function(*arguments, **mistake)
+
+
+def mean(values, mask):
+    return (values * mask).sum() / mask.sum()
+
+
+def unmasked(values, mask):
+    return values.mean()
+
+
+def over_all_cells(values, mask):
+    return (values * mask).mean()
+
+
+def summed(values, mask):
+    return (values * mask).sum()
+
+
+def bad_averages(maker):
+    return [
+        (maker(average=unmasked), "mask is missing"),
+        (maker(average=over_all_cells), "number of all cells"),
+        (maker(average=summed), "is a sum"),
+    ]
+
+
+exercise(
+    "00.make_mask",
+    lambda lengths, n: torch.tensor([[t < length for t in range(n)] for length in lengths]),
+    (lambda lengths, n: torch.arange(n) <= lengths[:, None], "one step too long"),
+    (lambda lengths, n: torch.arange(n) >= lengths[:, None], "inverted"),
+    (lambda lengths, n: torch.arange(lengths.max()) < lengths[:, None], "width"),
+    (lambda lengths, n: (torch.arange(n) < lengths[:, None]).float(), "not bool"),
+)
+exercise(
+    "00.masked_mean",
+    lambda values, mask: (values.where(mask, 0).sum() / mask.sum()).item(),
+    (unmasked, "mask is missing"),
+    (lambda values, mask: values.sum() / mask.sum(), "sum includes the padding"),
+    (over_all_cells, "number of all cells"),
+    (summed, "is a sum"),
+    (lambda values, mask: ((values * mask).sum(1) / mask.sum(1)).mean(), "mean of row means"),
+    (mean, "NaN times 0"),
+)
+exercise(
+    "00.last_values",
+    lambda values, lengths: values.gather(1, lengths[:, None] - 1).squeeze(1),
+    (lambda values, lengths: values[:, -1], "last column"),
+    (lambda values, lengths: values[range(len(values)), lengths], "one step too far"),
+    (lambda values, lengths: values[:, lengths - 1], "Every row got every index"),
+)
+
+
+def agent_class(forward):
+    return type("Answer", (Agent,), {"forward": lambda _, state, o, info: forward(o["frame"])})
+
+
+def pushing(rule):
+    return agent_class(lambda frame: ({"action": torch.where(rule(frame), 1, 0)}, {}))
+
+
+exercise(
+    "01.balancer",
+    pushing(lambda frame: frame[:, 2] > -frame[:, 3]),
+    (pushing(lambda frame: frame[:, 2:].sum(1) < 0), "sign is flipped"),
+    (pushing(lambda frame: frame[:, 2] > 0), "angle alone"),
+    (pushing(lambda frame: frame[:, 3] > 0), "velocity alone"),
+    (pushing(lambda frame: frame[:, :2].sum(1) > 0), "cart's columns"),
+    (agent_class(lambda frame: ({"action": frame[:, 2:].sum(1) > 0}, {})), "integers"),
+    (agent_class(lambda frame: {"action": frame[:, 2].long()}), "two things"),
+    (agent_class(lambda frame: ({"push": frame[:, 2].long()}, {})), 'named "action"'),
+)
+
+
+@variants
+def exploring(greedy, epsilon, when=lambda e: torch.rand_like(e) < e, other=None):
+    return torch.where(when(epsilon), other(greedy) if other else coins(greedy), greedy)
+
+
+def coins(greedy):
+    return torch.randint_like(greedy, 2)
+
+
+exercise(
+    "01.explore",
+    lambda greedy, epsilon: greedy ^ torch.bernoulli(epsilon / 2).long(),
+    (exploring(when=lambda e: torch.rand_like(e) > e), "inverted"),
+    (exploring(when=lambda e: torch.rand_like(e) < e[0]), "its own epsilon"),
+    (exploring(when=lambda e: torch.rand(1) < e), "share one coin"),
+    (exploring(when=lambda e: torch.rand_like(e) < e**2), "A fair coin would"),
+    (exploring(other=lambda greedy: 1 - greedy), "always picks the other"),
+    (exploring(other=lambda greedy: torch.randint(2, (1,))), "same action"),
+    (exploring(other=lambda greedy: torch.randint_like(greedy, 3)), "only 0 and 1"),
+    (lambda greedy, epsilon: greedy[:, None], "one action per row"),
+)
+exercise(
+    "01.finished_returns",
+    lambda s: s["_episode_return"].masked_select(s["_terminated"] | s["_truncated"]),
+    (lambda s: s["_reward"].sum(1), "a row is not an episode"),
+    (lambda s: s["_reward"].cumsum(1)[s["_done"]], "earlier segments"),
+    (lambda s: s["_episode_return"][:, -1], "last column"),
+    (lambda s: s["_episode_return"][s["_terminated"]], "time limit"),
+)
+
+
+@variants
+def reinforcing(logits, action, weight, mask, sign=-1, score=torch.log_softmax, average=mean):
+    return sign * average(score(logits, -1).gather(-1, action[..., None])[..., 0] * weight, mask)
+
+
+exercise(
+    "02.policy_loss",
+    lambda logits, action, weight, mask: mean(
+        weight * nn.functional.cross_entropy(logits.mT, action, reduction="none"), mask
+    ),
+    (reinforcing(sign=1), "sign is flipped"),
+    (reinforcing(score=torch.softmax), "probability where its logarithm"),
+    (reinforcing(score=torch.softmax, sign=1), "probability where its logarithm"),
+    (reinforcing(score=lambda logits, dim: logits), "until it is normalised"),
+    (lambda logits, action, weight, mask: reinforcing()(logits, action, 1, mask), "weight is"),
+    (lambda logits, *rest: reinforcing()(logits.detach(), *rest), "No gradient reaches `logits`"),
+    *bad_averages(reinforcing),
+)
+
+
+def weighted(weight):
+    """Returns as a matrix product: `weight(t, k, T, gamma)` is how much r_k counts in G_t."""
+
+    def returns(reward, gamma):
+        n = reward.shape[1]
+        matrix = [[weight(t, k, n, gamma) for t in range(n)] for k in range(n)]
+        return reward @ torch.tensor(matrix, dtype=torch.float32)
+
+    return returns
+
+
+def in_place(reward, gamma):
+    for t in reversed(range(reward.shape[1] - 1)):
+        reward[:, t] += gamma * reward[:, t + 1]
+    return reward
+
+
+exercise(
+    "02.discounted_returns",
+    weighted(lambda t, k, n, g: (k >= t) * g ** (k - t)),
+    (weighted(lambda t, k, n, g: k >= t), "discount is missing"),
+    (weighted(lambda t, k, n, g: (k <= t) * g ** (t - k)), "adds up the past"),
+    (weighted(lambda t, k, n, g: (k >= t) * g**k), "from the episode's start"),
+    (weighted(lambda t, k, n, g: g**k), "whole return"),
+    (weighted(lambda t, k, n, g: (k >= t) * g ** (k - t + 1)), "own reward is discounted"),
+    (weighted(lambda t, k, n, g: (k >= t) * g ** sum(n - 1 - j for j in range(t, k))), "compounds"),
+    (weighted(lambda t, k, n, g: (k >= t) * 0.5 ** (k - t)), "gamma = 0.9"),
+    (in_place, "changes `reward` in place"),
+)
+exercise(
+    "02.baseline",
+    lambda returns, mask: returns.where(mask, torch.nan).nanmean(0),
+    (lambda returns, mask: returns.mean(0), "number of all cells"),
+    (lambda returns, mask: returns.sum(1) / mask.sum(1), "along each episode"),
+    (mean, "one number for the whole batch"),
+    (lambda returns, mask: returns.sum(0), "is a sum"),
+    (lambda returns, mask: returns.sum(0) / (returns != 0).sum(0), "return of 0"),
+)
+
+
+def sample(logits):
+    return logits.softmax(-1).multinomial(1)[:, 0]
+
+
+exercise(
+    "03.choose_action",
+    lambda logits, stochastic: sample(logits * torch.where(stochastic, 1, 1e6)[:, None]),
+    (lambda logits, stochastic: logits.argmax(-1).where(stochastic, sample(logits)), "swapped"),
+    (lambda logits, stochastic: logits.argmax(-1), "Every row is greedy"),
+    (lambda logits, stochastic: sample(logits) if stochastic[0] else None, "Every row samples"),
+    (lambda logits, stochastic: sample(logits).where(stochastic, logits.argmin(-1)), "and 100%"),
+    (lambda logits, stochastic: logits.max(-1).values, "int64"),
+)
+exercise(
+    "03.mean_return",
+    lambda episodes: episodes.last_step()["_episode_return"].mean().item(),
+    (lambda episodes: episodes["_reward"][episodes.mask()].mean(), "per step"),
+    (lambda episodes: episodes["_reward"].mean(), "per step"),
+    (lambda episodes: episodes["_reward"].sum(), "adds up all"),
+    (lambda episodes: episodes["_episode_return"][:, -1].mean(), "padding"),
+    (lambda episodes: episodes.lengths.float().mean(), "mean length"),
+)
+
+
+@variants
+def polling(evaluator, agent, ready="update reexecute", busy="", blocking=False, keep=True):
+    calls = {
+        "update": lambda: evaluator.update(agent.state_dict()),
+        "send": lambda: evaluator.update(agent),
+        "reexecute": evaluator.reexecute,
+        "execute": lambda: evaluator.execute(64),
+        "get": lambda: evaluator.get(False),
+    }
+    episodes = evaluator.get(blocking)
+    for call in (busy if episodes is None else ready).split():
+        calls[call]()
+    return episodes if keep else None
+
+
+exercise(
+    "03.poll",
+    polling(),
+    (polling(blocking=True), "training waits"),
+    (polling(ready="update"), "No new evaluation"),
+    (polling(ready="reexecute"), "never gets new weights"),
+    (polling(ready="reexecute update"), "order is wrong"),
+    (polling(ready="send reexecute"), "not the agent"),
+    (polling(ready="update execute"), "Use `reexecute`"),
+    (polling(ready="get"), "called twice"),
+    (polling(busy="update"), "still running"),
+    (polling(busy="reexecute"), "still pending"),
+    (polling(keep=False), "episodes are lost"),
+    (lambda evaluator, agent: False, "return None"),
+    (lambda evaluator, agent: None, "never asked"),
+)
+
+exercise(
+    "04.bootstrap",
+    lambda value, dead, n, gamma: (value * ~dead).unsqueeze(1) * torch.pow(gamma, n),
+    (lambda value, dead, n, gamma: value[:, None] * gamma**n, "after a termination"),
+    (lambda value, dead, n, gamma: (value * dead)[:, None] * gamma**n, "inverted"),
+    (lambda value, dead, n, gamma: (value * ~dead)[:, None].expand_as(n), "discount is missing"),
+    (
+        lambda value, dead, n, gamma: (gamma * value * ~dead)[:, None].expand_as(n),
+        "discounted once",
+    ),
+    (lambda value, dead, n, gamma: (value * ~dead)[:, None] * gamma ** (n - 1), "one too small"),
+)
+
+
+@variants
+def criticising(value, target, mask, error=torch.square, average=mean):
+    return average(error(target.detach() - value), mask)
+
+
+exercise(
+    "04.critic_loss",
+    lambda value, target, mask: nn.functional.mse_loss(value[mask], target[mask].detach()),
+    (criticising(error=torch.abs), "Absolute errors"),
+    (lambda value, target, mask: mean(value - target, mask) ** 2, "errors cancel"),
+    (lambda value, target, mask: mean((value - target) ** 2, mask), "target is not detached"),
+    (lambda value, target, mask: criticising()(target, value, mask), "No gradient reaches `value`"),
+    *bad_averages(criticising),
+)
+
+
+@variants
+def acting(log_prob, value, target, mask, weight=lambda v, g: (g - v).detach(), average=mean):
+    return average(-log_prob * weight(value, target), mask)
+
+
+exercise(
+    "04.actor_loss",
+    lambda log_prob, value, target, mask: (log_prob * (value.data - target.data))[mask].mean(),
+    (acting(weight=lambda v, g: (v - g).detach()), "sign is flipped"),
+    (acting(weight=lambda v, g: g.detach()), "baseline is missing"),
+    (acting(weight=lambda v, g: g.detach() - v), "advantage is not detached"),
+    (acting(weight=lambda v, g: g - v.detach()), "advantage is not detached"),
+    (lambda log_prob, *rest: acting()(log_prob.exp(), *rest), "probability where its logarithm"),
+    (lambda *arguments: acting()(*arguments).item(), "No gradient reaches `log_prob`"),
+    *bad_averages(acting),
+)
+
+ENDINGS = dict.fromkeys(["goal reached", "final whistle", "checkmate"], "terminated")
+ENDINGS["closing time"] = "truncated"
+exercise(
+    "05.endings",
+    lambda: ENDINGS,
+    (lambda: ENDINGS | {"checkmate": "truncated"}, "rules end the game"),
+    (lambda: ENDINGS | {"closing time": "terminated"}, "could have walked on"),
+    (lambda: ENDINGS | {"final whistle": "truncated"}, "sees it coming"),
+    (lambda: ENDINGS | {"goal reached": "truncated"}, "happy ending"),
+    (lambda: ENDINGS | {"checkmate": "done"}, 'Say "terminated" or "truncated"'),
+    (lambda: {"checkmate": "terminated"}, "exactly the keys"),
+)
+
+
+def returns_where(zero, critic):
+    """Returns whose future is 0, or else the critic's, where `rule(dead, cut, last)` holds."""
+
+    def returns(reward, next_value, terminated, truncated, gamma):
+        def from_step(i, t):
+            case = terminated[i, t], truncated[i, t], t == reward.shape[1] - 1
+            if zero(*case):
+                return reward[i, t]
+            return reward[i, t] + gamma * (
+                next_value[i, t] if critic(*case) else from_step(i, t + 1)
+            )
+
+        rows, steps = map(range, reward.shape)
+        return torch.tensor([[from_step(i, t) for t in steps] for i in rows])
+
+    return returns
+
+
+exercise(
+    "05.segment_returns",
+    returns_where(lambda d, c, z: d, lambda d, c, z: c or z),
+    (returns_where(lambda d, c, z: d or c, lambda d, c, z: z), "cut at a time limit"),
+    (returns_where(lambda d, c, z: False, lambda d, c, z: d or c or z), "after a termination"),
+    (returns_where(lambda d, c, z: d, lambda d, c, z: z), "A truncation ends an episode too"),
+    (returns_where(lambda d, c, z: False, lambda d, c, z: z), "runs on into the next episode"),
+    (returns_where(lambda d, c, z: d or z, lambda d, c, z: c), "missing at the row's end"),
+    (returns_where(lambda d, c, z: d, lambda d, c, z: True), "at every step"),
+    (returns_where(lambda d, c, z: d and not c, lambda d, c, z: c or z), "termination wins"),
+    (returns_where(lambda d, c, z: d and not z, lambda d, c, z: c or z), "last column too"),
+)
+
+
+def speedometer(
+    initial=lambda n: {"old": torch.zeros(n)},
+    velocity=lambda new, old: (new - old) * 50,
+    remember=lambda new, old: {"old": new},
+    on_self=False,
+):
+    class Speedometer(Agent):
+        old = 0
+
+        def initial_state(self, agent_info, n):
+            return initial(n)
+
+        def forward(self, state, observation, agent_info):
+            new, old = observation["frame"][:, 1], self.old if on_self else state["old"]
+            self.old = new
+            output = {"action": (new > 0).long(), "velocity": velocity(new, old)}
+            return output, remember(new, old)
+
+    return Speedometer
+
+
+exercise(
+    "06.speedometer",
+    speedometer(),
+    (speedometer(remember=lambda new, old: {"old": old}), "never changes"),
+    (speedometer(remember=lambda new, old: {"angle": new}), "first one's keys"),
+    (speedometer(velocity=lambda new, old: (old - new) * 50), "sign is flipped"),
+    (speedometer(velocity=lambda new, old: (new - new) * 50), "overwritten"),
+    (speedometer(velocity=lambda new, old: new - old), "Divide by"),
+    (speedometer(initial=lambda n: {}, on_self=True), "state is empty"),
+    (speedometer(initial=lambda n: {"old": torch.zeros(1)}), "one row for each"),
+    (speedometer(on_self=True), "kept across episodes"),
+)
+
+
+@variants
+def unrolling(cell, stored, frames, starts, begin=lambda h, stored, start: h * ~start, late=False):
+    hidden, states = stored, []
+    for frame, start in zip(frames.unbind(1), starts[..., None].unbind(1), strict=True):
+        states.append(cell(frame, hidden if late else begin(hidden, stored, start)))
+        hidden = states[-1] * ~start if late else states[-1]
+    return torch.stack(states, 1)
+
+
+exercise(
+    "06.unroll",
+    unrolling(),
+    (unrolling(begin=lambda h, stored, start: h), "kept across episodes"),
+    (lambda cell, stored, *rest: unrolling()(cell, 0 * stored, *rest), "start from zeros"),
+    (unrolling(late=True), "too late"),
+    (unrolling(begin=lambda h, stored, start: h * ~start.any()), "resets every row"),
+    (unrolling(begin=lambda h, stored, start: stored.where(start, h)), "not the stored state"),
+    (unrolling(begin=lambda h, stored, start: stored * ~start), "not carried"),
+    (unrolling(begin=lambda h, stored, start: h.detach() * ~start), "detached between steps"),
+)
+
+exercise(
+    "07.td_errors",
+    lambda r, v, after, dead, cut, g: r - v + g * (1 - dead.float()) * after,
+    (lambda r, v, after, dead, cut, g: v - r - g * ~dead * after, "sign is flipped"),
+    (lambda r, v, after, dead, cut, g: r - v + g * ~(dead | cut) * after, "cut at a time limit"),
+    (lambda r, v, after, dead, cut, g: r - v + g * after, "after a termination"),
+    (lambda r, v, after, dead, cut, g: r - v + ~dead * after, "discount is missing"),
+    (lambda r, v, after, dead, cut, g: r + g * ~dead * after, "Subtract the value"),
+    (
+        lambda r, v, after, dead, cut, g: (
+            r - v + g * ~dead * torch.cat([v[:, 1:], after[:, -1:]], 1)
+        ),
+        "belongs to another episode",
+    ),
+)
+
+
+@variants
+def summing(delta, dead, cut, gamma, lam, rate=lambda g, k: g * k, stop=torch.logical_or, reach=9):
+    total, weight = delta.clone(), rate(gamma, lam) * ~stop(dead, cut)
+    for k in range(1, min(delta.shape[1], reach)):
+        total[:, :-k] += weight[:, :-1].unfold(1, k, 1).prod(-1) * delta[:, k:]
+    return total
+
+
+exercise(
+    "07.advantages",
+    summing(),
+    (summing(rate=lambda gamma, lam: lam), "Gamma is missing"),
+    (summing(rate=lambda gamma, lam: gamma), "Lambda is missing"),
+    (summing(stop=lambda dead, cut: dead), "A truncation stops it too"),
+    (summing(stop=lambda dead, cut: dead & False), "runs on into the next episode"),
+    (summing(reach=2), "next error alone"),
+)
+
+
+@variants
+def total_loss(
+    log_prob, entropy, value, advantage, mask, vf_coef, ent_coef,
+    actor=lambda a: -a.detach(), target=lambda a, v: (a + v).detach(), bonus=1, average=mean,
+):  # fmt: skip
+    critic = (value - target(advantage, value)) ** 2
+    return average(
+        actor(advantage) * log_prob + vf_coef * critic - bonus * ent_coef * entropy, mask
+    )
+
+
+exercise(
+    "07.a2c_loss",
+    total_loss(),
+    (total_loss(actor=lambda a: a.detach()), "actor's term is flipped"),
+    (total_loss(bonus=-1), "entropy's sign is flipped"),
+    (total_loss(bonus=0), "bonus is missing"),
+    (lambda *arguments: total_loss()(*arguments[:5], 1, 1), "coefficients are missing"),
+    (total_loss(average=unmasked), "mask is missing"),
+    (total_loss(target=lambda a, v: a.detach()), "fitted to the advantage"),
+    (total_loss(target=lambda a, v: a.detach() + v), "target is not detached"),
+    (total_loss(actor=lambda a: -a), "advantage is not detached"),
+    (lambda log_prob, *rest: total_loss()(log_prob.detach(), *rest), "reaches `log_prob`"),
+    (lambda p, entropy, *rest: total_loss()(p, entropy.detach(), *rest), "reaches `entropy`"),
+)

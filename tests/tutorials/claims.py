@@ -1,0 +1,107 @@
+"""What each lesson's text claims, as (words of the text, expression, lowest value, highest value).
+
+An expression is evaluated in the lesson's kernel after its last cell. The words must be in the
+lesson, so that the text and its test cannot drift apart.
+"""
+
+from math import inf
+
+CLAIMS = {
+    "00": [
+        ("the answer is 1 at every size", "max(abs(x - 1) for x in masked)", 0, 1e-6),
+        ("right for one episode", "unmasked[0]", 1, 1),
+        ("over two thirds of the tensor is padding", "1 - unmasked[-1]", 2 / 3, 1),
+        ("More data makes it *worse*", "unmasked[1] - unmasked[-1]", 0.1, 1),
+        ("more than 12 degrees from upright", "final_angle.abs().min()", 12, inf),
+    ],
+    "01": [
+        ("the mean return is above 450", "means[0]", 450, 500),
+        ("the coin toss, under 30", "means[-1]", 0, 30),
+        ("can differ by hundreds", "returns[60:90].max() - returns[60:90].min()", 200, 500),
+        ("the number of workers does not", "again == episodes", 1, 1),
+        ("Segments have no padding", "first.mask().all() and second.mask().all()", 1, 1),
+        (
+            "goes on where the middle one stopped",
+            "(second['frame'][:, 0] == first['_frame'][:, -1])[~first['_done'][:, -1]].all()",
+            1,
+            1,
+        ),
+    ],
+    "02": [
+        ("settles on the exact slope", "with_log[-1]", 0.135, 0.185),
+        ("settles *below zero*", "without_log[-1]", -inf, -0.04),
+        (
+            "the same mean, up to sampling error",  # in standard errors
+            "(along[0] - along[1]).mean() / (along[0] - along[1]).std() * 400**0.5",
+            -3,
+            3,
+        ),
+        ("more than half of the gradient's variance", "ratio", 2, inf),
+        ("some episodes push the wrong way", "(along[1] < 0).mean()", 0.05, 0.5),
+        (
+            "Both runs end above 150",
+            "min(plain_curve.recent_return, centred_curve.recent_return)",
+            150,
+            200,
+        ),
+    ],
+    "03": [
+        ("by 30 or more", "(table['return/greedy'] - table['return/sampling']).max()", 30, inf),
+        ("It ends above 150", "evaluations['return/greedy'].iloc[-1]", 150, 200),
+        (
+            "training that went on while one evaluation was played",
+            "(evaluations['arrived_at'] - evaluations.index).iloc[:-2].gt(0).all()",
+            1,
+            1,
+        ),
+        (
+            "The sampling curve is identical",
+            "train('again') or read_runs('again').query('name == \"return/sampling\"')"
+            ".value.tolist() == table['return/sampling'].dropna().tolist()",
+            1,
+            1,
+        ),
+    ],
+    "04": [
+        ("learns the *worse* road", "without_curve.recent_return", 1, 1.3),
+        ("finds the road before that worthless", "myopic_values[:11].abs().max()", 0, 0.3),
+        ("only from the last piece", "myopic_values[11:].min()", 2.4, 3.3),
+        ("come close to the exact ones", "(far_values - true_values).abs().max()", 0, 0.3),
+        ("takes the patient road", "with_curve.recent_return", 2.7, 3),
+        ("a return above 150", "cartpole_curve.recent_return", 150, 200),
+    ],
+    "05": [
+        ("the batch is full", "batch.mask().all()", 1, 1),
+        ("the correct critic finds 10", "forever[0][1][40_000]", 9.8, 10.2),
+        ("The mistaken one finds 2.63", "forever[1][1][40_000]", 2.58, 2.68),
+        ("the correct critic ends above 45", "[*cartpole[0][1].values()][-1]", 45, 55),
+        ("the mistaken one under 30", "[*cartpole[1][1].values()][-1]", 0, 30),
+        ("score above 45 out of 50", "min(run[0].recent_return for run in cartpole)", 45, 50),
+    ],
+    "06": [
+        ("the return is above 180", "by_hand", 180, 200),
+        (
+            "at the same angle there are both colours",
+            "steps['action'][(steps['frame'][:, 1] - 0.01).abs() < 0.005].float().mean()",
+            0.25,
+            0.75,
+        ),
+        ("levels off under 60", "without_memory.recent_return", 0, 60),
+        ("the same network passes 150", "with_memory.recent_return", 150, 200),
+        ("Yours has no error", "errors[0].max().item()", 0, 1e-5),
+        ("up to the next episode", "errors[1][starts.cumsum(1) > 0].max().item()", 0, 1e-5),
+        ("is wrong from there on", "errors[2][starts.cumsum(1) == 0].max().item()", 0, 1e-5),
+        ("by more than 0.2", "min(errors[1].max(), errors[2].max()).item()", 0.2, 1),
+    ],
+    "07": [
+        ("barely vary", "max(v[0] / v[-1] for v in variance.values())", 0, 0.05),
+        ("inherit the critic's error", "bias[0.4][0]", -0.65, -0.5),
+        ("the most variance", "all(v.argmax() == len(v) - 1 for v in variance.values())", 1, 1),
+        ("lies between the two ends", "lambdas[best[0.7]]", 0.5, 0.995),
+        ("lies between the two ends", "lambdas[best[0.4]]", 0.5, 0.995),
+        ("the higher the best", "lambdas[best[0.4]] - lambdas[best[0.7]]", 0.001, 1),
+        ("the agent solves the task", "scores[0.95]", 475, 500),
+        ("it does not", "scores[0]", 0, 475),
+        ("does well here too", "scores[1]", 400, 500),
+    ],
+}

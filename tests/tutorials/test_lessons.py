@@ -1,0 +1,88 @@
+"""Every lesson runs in a fresh kernel, and what it claims holds on three seeds."""
+
+import ast
+import importlib
+import os
+import re
+
+import nbformat
+import psutil
+import pytest
+
+from batchers.tutorials.handout import lessons
+
+from .claims import CLAIMS
+from .notebooks import ROOT, code_cells, kernel, printed, read, run, run_all
+
+SEEDS = [int(seed) for seed in os.environ.get("COURSE_SEEDS", "0 1 2").split()]
+each_lesson = pytest.mark.parametrize("lesson", lessons(), ids=lambda path: path.stem)
+
+
+def outputs(notebook):
+    return [output for cell in code_cells(notebook) for output in cell.outputs]
+
+
+def assert_clean_with_a_picture(notebook):
+    assert not [o for o in outputs(notebook) if o.get("name") == "stderr" or "traceback" in o]
+    assert any("image/png" in output.get("data", {}) for output in outputs(notebook))
+
+
+@pytest.mark.course
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("seed", SEEDS)
+@each_lesson
+def test_claims(lesson, seed, tmp_path):
+    notebook = read(lesson)
+    first = code_cells(notebook)[0]
+    first.source, n = re.subn(r"^SEED = 0$", f"SEED = {seed}", first.source, flags=re.MULTILINE)
+    assert n == 1
+
+    with kernel(notebook, tmp_path) as client:
+        run_all(client)
+        assert_clean_with_a_picture(notebook)
+        false = []
+        for words, expression, low, high in CLAIMS[lesson.name[:2]]:
+            value = float(printed(run(client, f"print(float({expression}))")))
+            print(f"{lesson.stem}, seed {seed}: {words}: {value:.4g}")
+            if not low <= value <= high:
+                false.append(f'"{words}": {expression} is {value}, not {low} to {high}')
+        assert not false
+        # Workers are the children of a fork server, which may stay for the next batcher.
+        process = psutil.Process(int(printed(run(client, "import os; print(os.getpid())"))))
+        assert not [worker for child in process.children() for worker in child.children()]
+
+
+@each_lesson
+def test_the_tested_claims_are_in_the_text(lesson):
+    text = " ".join(" ".join(cell.source for cell in read(lesson).cells).split())
+    assert not [words for words, *_ in CLAIMS[lesson.name[:2]] if words not in text]
+
+
+@each_lesson
+def test_the_stored_notebook_is_executed_small_and_clean(lesson):
+    notebook = read(lesson)
+    nbformat.validate(notebook)
+    counts = [cell.execution_count for cell in code_cells(notebook)]
+    assert counts == list(range(1, len(counts) + 1))
+    assert_clean_with_a_picture(notebook)
+    assert lesson.stat().st_size < 250_000
+    texts = [o.get("text", "") + o.get("data", {}).get("text/plain", "") for o in outputs(notebook)]
+    assert not re.search(r"(^|\s)(/\w+/|[A-Z]:\\)", " ".join(texts))  # a path of some machine
+
+
+@each_lesson
+def test_a_lesson_imports_only_public_names(lesson):
+    tree = ast.parse("\n".join(cell.source for cell in code_cells(read(lesson))))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("batchers"):
+            public = importlib.import_module(node.module).__all__
+            assert {alias.name for alias in node.names} <= set(public)
+
+
+def test_the_index_and_the_links_follow_the_order():
+    names = [lesson.name for lesson in lessons()]
+    link = re.compile(r"\]\((\S+\.ipynb)\)")
+    assert link.findall((ROOT / "tutorials" / "README.md").read_text("utf-8")) == names
+    assert [link.findall(read(path).cells[-1].source) for path in lessons()[:-1]] == [
+        [name] for name in names[1:]
+    ]
