@@ -102,6 +102,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except (
         ValueError,
+        TypeError,
         OSError,
         MemoryError,
         ImportError,

@@ -4,10 +4,10 @@ import copy
 import os
 from typing import Literal, NamedTuple
 
-import torch
+import gymnasium as gym
 from torch import Tensor
 
-from batchers import EpisodeBatcher, TemporalDictTensor
+from batchers import DictTensor, EpisodeBatcher, SegmentBatcher, TemporalDictTensor
 
 from .runs import load_agent, read_config
 
@@ -52,6 +52,11 @@ class Evaluator:
         return score
 
 
+def time_limit(env: str, configured: int | None, otherwise: int) -> int:
+    """The limit to evaluate under. There must be one: a greedy policy can go in circles."""
+    return configured or gym.spec(env.rpartition(":")[2]).max_episode_steps or otherwise
+
+
 def evaluate(
     folder: str | os.PathLike[str],
     episodes: int = 100,
@@ -63,19 +68,23 @@ def evaluate(
     if episodes < 1:
         raise ValueError(f"episodes is {episodes}. Give 1 or more.")
     config, agent = read_config(folder), load_agent(folder, checkpoint)
-    n_envs = min(episodes, 16)
-    with EpisodeBatcher(
-        agent, config["env"], n_envs=n_envs, n_workers=n_workers, seed=seed,
-        max_episode_steps=config["max_episode_steps"],
+    limit = time_limit(config["env"], config["max_episode_steps"], otherwise=100_000)
+    n_envs, ends = min(episodes, 16), []
+    # In segments, keeping only the totals: whole episodes of images would fill the memory.
+    with SegmentBatcher(
+        agent, config["env"], n_envs=n_envs, n_timesteps=100, autoreset=False, n_workers=n_workers,
+        seed=seed, max_episode_steps=limit,
         info_keys=["action_mask"] if config["action_mask"] else [],
     ) as batcher:  # fmt: skip
-        # A few at a time, keeping only the totals: 100 episodes of images would fill the memory.
-        ends = [
-            batcher.collect(min(n_envs, episodes - done), GREEDY).last_step()
-            for done in range(0, episodes, n_envs)
-        ]
-    returns = torch.cat([end["_episode_return"] for end in ends]).double()
-    lengths = torch.cat([end["_episode_length"] for end in ends]).double()
+        for played in range(0, episodes, n_envs):
+            batcher.reset(GREEDY)
+            while batcher.n_running:
+                batch = batcher.collect()
+                last = batch.select("_done", "_episode_return", "_episode_length").last_step()
+                ends.append(last[last["_done"] & (batch.info["env_index"] < episodes - played)])
+    returns, lengths = (
+        DictTensor.cat(ends)[k].double() for k in ("_episode_return", "_episode_length")
+    )
     return {
         "mean_return": returns.mean().item(),
         "std_return": returns.std(correction=0).item(),

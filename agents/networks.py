@@ -123,7 +123,7 @@ class _Image(nn.Module):
         super().__init__()
         shape = space.shape if len(space.shape) == 3 else (1, *space.shape)
         self.shape, self.channels_last = shape, shape[2] < shape[0]
-        channels, *sides = (shape[2], *shape[:2]) if self.channels_last else shape
+        channels, *sides = _channels_first(shape)
         large = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
         layers: list[nn.Module] = []
         for width, kernel, stride in large if min(sides) >= 36 else [(16, 3, 1), (32, 3, 2)]:
@@ -142,12 +142,16 @@ class _Image(nn.Module):
 def _encoder(space: Space[Any]) -> _Numbers | _Standardized | _OneHot | _Image:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return _OneHot(space)
-    sides = sorted(space.shape or ())
-    is_picture = len(sides) == 3 and sides[1] >= 5
-    is_grey_picture = len(sides) == 2 and sides[0] >= 36 and space.dtype == np.uint8
+    shape = space.shape or ()
+    is_picture = len(shape) == 3 and min(_channels_first(shape)[1:]) >= 5
+    is_grey_picture = len(shape) == 2 and min(shape) >= 36 and space.dtype == np.uint8
     if is_picture or is_grey_picture:
         return _Image(space)
     return _Standardized(space) if np.dtype(space.dtype).kind == "f" else _Numbers(space)
+
+
+def _channels_first(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (shape[2], *shape[:2]) if shape[2] < shape[0] else shape
 
 
 def _range(space: Any) -> tuple[float, float]:

@@ -35,6 +35,8 @@ class Config(TrainingConfig):
     """The discount."""
     learning_rate: float = 5e-3
     """Adam's step size, which falls linearly to 0 over the run."""
+    reward_scale: float = 0.05
+    """Multiplies rewards, except in logs. A baseline learns best when values stay under 10."""
     baseline: bool = True
     """Learn a value, and subtract it from the return."""
     credit: float = 1.0
@@ -49,6 +51,7 @@ class Config(TrainingConfig):
         self.require("at least 1", "n_episodes", "hidden_size")
         self.require("at least 0", "learning_rate", "ent_coef")
         self.require("from 0 to 1", "gamma", "credit")
+        self.require("above 0", "reward_scale")
 
 
 def credits(batch: TemporalDictTensor, credit: float) -> Tensor:
@@ -60,7 +63,8 @@ def credits(batch: TemporalDictTensor, credit: float) -> Tensor:
 def losses(agent: ActorCritic, batch: TemporalDictTensor, config: Config) -> dict[str, Tensor]:
     """The terms of the loss, before their weights."""
     out, mask = replay(agent, batch, bootstrap=config.baseline), batch.mask()
-    returns = discounted_returns(batch, config.gamma, next_value=out.get("_value"))
+    reward = config.reward_scale * batch["_reward"]
+    returns = discounted_returns(batch, config.gamma, next_value=out.get("_value"), reward=reward)
     advantage = returns - out["value"] if config.baseline else returns
     log_prob, entropy = agent.log_prob_and_entropy(out, batch)
     terms = {
@@ -78,7 +82,7 @@ def train(config: Config, progress: Progress | None = None) -> Path:
     """Train an agent, and return the run folder."""
     with config.learner():
         agent = ActorCritic(*env_spaces(config.env), config.hidden_size, critic=config.baseline)
-        optimizer = torch.optim.Adam(agent.parameters(), config.learning_rate)
+        optimizer = torch.optim.Adam(agent.parameters(), betas=(0.5, 0.99), amsgrad=True)
         n_envs = min(config.n_episodes, 32)
         with (
             EpisodeBatcher(

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
@@ -16,10 +17,10 @@ import torch
 import tyro
 from torch import Tensor
 
-from batchers import EpisodeBatcher, Logger, TemporalDictTensor
+from batchers import EpisodeBatcher, Logger, TemporalDictTensor, WorkerError
 
 from .actor_critic import ActorCritic
-from .evaluation import Evaluator, Score
+from .evaluation import Evaluator, time_limit
 from .runs import create_run, save_checkpoint
 
 Progress = Callable[[int, dict[str, float]], None]  # gets the step and the latest returns
@@ -130,6 +131,8 @@ class Training:
             if config.eval_episodes:
                 settings = config.batcher_settings("evaluation")
                 settings["n_workers"] = min(config.n_workers, 1)
+                limit = time_limit(config.env, config.max_episode_steps, otherwise=10_000)
+                settings["max_episode_steps"] = limit
                 n_envs = min(config.eval_episodes, 16)
                 batcher = EpisodeBatcher(agent, config.env, n_envs=n_envs, **settings)
                 self._evaluator = Evaluator(stack.enter_context(batcher), config.eval_episodes)
@@ -156,8 +159,7 @@ class Training:
 
         if self.step - self._logged >= self._config.steps / _LOG_POINTS:
             self._log()
-        if self._evaluator:
-            self._note(self._evaluator.poll())
+        self._take_score()
         if self.step - self._saved >= self._config.eval_every:
             self._checkpoint()
 
@@ -167,11 +169,9 @@ class Training:
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         with self._resources:
             if error is None:
-                if self._evaluator:
-                    self._note(self._evaluator.poll(blocking=True))
+                self._take_score(blocking=True)
                 self._checkpoint()
-                if self._evaluator:
-                    self._note(self._evaluator.poll(blocking=True))
+                self._take_score(blocking=True)
                 self._log()
             elif error is KeyboardInterrupt:  # after another error, the weights may be its cause
                 self._save_last()
@@ -196,7 +196,13 @@ class Training:
             self._evaluated = self.step
             self._evaluator.start(self._agent.state_dict(), self.step)
 
-    def _note(self, score: Score | None) -> None:
+    def _take_score(self, blocking: bool = False) -> None:
+        """Log the evaluation that has finished, if one has."""
+        try:
+            score = self._evaluator.poll(blocking) if self._evaluator else None
+        except (WorkerError, MemoryError) as error:
+            score = self._evaluator = None
+            warnings.warn(f"Training goes on without evaluation: {error}", stacklevel=3)
         if score is None:
             return
         mean = self._shown["eval"] = score.episodes.last_step()["_episode_return"].mean().item()

@@ -83,16 +83,18 @@ class Categorical:
         if gumbel is not None:
             scores = scores + gumbel
         if acting():
-            if self._action_mask is not None and not self._action_mask.any(-1).all():
-                raise ValueError(
-                    '"action_mask" is all false for a running episode, so no action is legal. '
-                    "Have the environment give a mask at every reset and step, with one legal "
-                    "action or more until the episode ends."
-                )
-            if math.isnan(scores.item(scores.argmax())):  # argmax finds a NaN first
+            lowest = scores.item(scores.argmin())  # argmin finds a NaN first
+            if math.isnan(lowest):
                 raise ValueError(
                     'The logits hold NaN, so "action" would be meaningless. Look for NaN in the '
                     "observations, or in the weights after a loss that diverged."
+                )
+            masked_out = self._action_mask is not None and not self._action_mask.any(-1).all()
+            if masked_out or (lowest == -math.inf and (scores.max(-1) == -math.inf).any()):
+                raise ValueError(
+                    'In a running episode, "action_mask" is all false or the logits are all -inf, '
+                    "so no action is legal. Have the environment give a mask at every reset and "
+                    "step, with one legal action or more until the episode ends."
                 )
         best = torch.from_numpy(np.asarray(scores.argmax(-1)))
         return best if self.logits.is_cpu else best.to(self.logits.device)

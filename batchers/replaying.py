@@ -114,6 +114,7 @@ def _join(steps: list[Tensors]) -> Tensors:
 def _is_observed(key: str, trajectories: TemporalDictTensor) -> bool:
     """Whether the agent saw `key`. Entries of `info_keys` are known by their `_key` twin."""
     always = key.partition("/")[0] in ("frame", "reward", "last_action", "episode_start")
+    always = always or key == "action_mask"  # without it, an agent would go on, with wrong results
     return always or f"_{key}" in trajectories
 
 

@@ -6,8 +6,6 @@ steps can be computed in one vectorised call.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal
 
@@ -24,7 +22,7 @@ _BLOCK = 8192  # how many numbers to compute ahead, at most
 
 
 class Streams:
-    """The streams of a worker's n environments."""
+    """The streams of a worker's n environments. In a `with` block, `noise` draws from them."""
 
     def __init__(self, n: int) -> None:
         self._seeds = np.zeros(n, np.uint64)
@@ -45,7 +43,17 @@ class Streams:
     def advance(self) -> None:
         """Move on to the next step."""
         self._clock += 1
-        self._draws = 0
+
+    def drawing(self, first: int = 0) -> "Streams":
+        """Number the next draws from `first`. Within a step, each number gives its own noise."""
+        self._draws = first
+        return self
+
+    def __enter__(self) -> None:
+        _active.set(self)
+
+    def __exit__(self, *exception: object) -> None:
+        _active.set(None)
 
     def draw(self, kind: Kind, shape: tuple[int, ...]) -> Array:
         """Float32 noise of `shape`, whose row i comes from the i-th live environment's stream."""
@@ -75,16 +83,6 @@ class Streams:
 
 
 _active: ContextVar[Streams | None] = ContextVar("streams", default=None)
-
-
-@contextmanager
-def drawing_from(streams: Streams) -> Iterator[None]:
-    """Make `noise` use `streams` inside the block."""
-    token = _active.set(streams)
-    try:
-        yield
-    finally:
-        _active.reset(token)
 
 
 def acting() -> bool:

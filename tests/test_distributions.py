@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from batchers.distributions import Beta, Categorical, Gaussian, rand, randn
-from batchers.streams import Streams, drawing_from
+from batchers.streams import Streams
 from tests.helpers import close
 
 N = 20_000
@@ -22,7 +22,7 @@ def streams_of(seeds):
 @pytest.fixture(params=["global", "streams"])
 def source(request):
     in_batcher = request.param == "streams"
-    with drawing_from(streams_of(range(N))) if in_batcher else contextlib.nullcontext():
+    with streams_of(range(N)) if in_batcher else contextlib.nullcontext():
         yield
 
 
@@ -76,10 +76,10 @@ def test_samples_have_the_right_frequencies_and_moments(source):
 
 def test_a_stream_is_uniform_and_unrelated_across_steps_draws_and_seeds():
     streams, numbers = streams_of([0, 1]), []
-    with drawing_from(streams):
-        for _ in range(5000):
+    for _ in range(5000):
+        with streams.drawing():
             numbers.append(torch.cat([rand(2), rand(2)]))
-            streams.advance()
+        streams.advance()
     x = torch.stack(numbers)
     close(torch.cat([x[1:], x[:-1]], 1).T.corrcoef(), torch.eye(8), 0.05)
     close(x.histc(4, 0, 1) / x.numel(), [0.25] * 4, 0.01)
@@ -97,7 +97,9 @@ def test_a_stream_depends_on_its_seed_alone():
 
 
 def test_bad_input():
-    with drawing_from(streams_of([0, 1])), pytest.raises(ValueError, match="whole batch"):
+    with streams_of([0, 1]), pytest.raises(ValueError, match="whole batch"):
         randn(1, 3)
+    with streams_of([0, 1]), pytest.raises(ValueError, match="no action is legal"):
+        Categorical(logits=torch.tensor([[0, -math.inf], [-math.inf, -math.inf]])).sample()
     with pytest.raises(ValueError, match=r"shape \[2, 1\]"):
         Categorical(logits=torch.zeros(2, 3)).log_prob(torch.zeros(2, 1))

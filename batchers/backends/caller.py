@@ -1,9 +1,9 @@
 """`n_workers=0`: one worker in the caller's own thread, which plays when a batch is asked for."""
 
+import contextvars
 import random
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,8 +42,7 @@ class CallerBackend:
 
     def start(self, setups: Sequence[Setup]) -> None:
         self._worker = Worker(setups[0], self.weights, self.slots[0])
-        with self._own_generators():
-            self._messages.append(self._worker.start())
+        self._messages.append(self._apart(self._worker.start))
 
     def send(self, worker: int, request: Request) -> None:
         self._requests.append(request)
@@ -54,8 +53,7 @@ class CallerBackend:
     def wait(self, workers: Sequence[int], timeout: float | None) -> list[int]:
         if not self._messages:
             assert self._worker is not None
-            with self._own_generators():
-                reply = self._worker.play(self._requests[0])
+            reply = self._apart(self._worker.play, self._requests[0])
             with uninterrupted():
                 self._messages.append(reply)
                 self._requests.popleft()
@@ -70,17 +68,19 @@ class CallerBackend:
         if worker is not None:
             worker.close()
 
-    @contextmanager
-    def _own_generators(self) -> Iterator[None]:
-        """Give the worker global generators of its own, as a process would have."""
+    def _apart(self, call: Callable[..., Message], *arguments: Any) -> Message:
+        """Run `call` with global generators and context variables of its own, as in a process."""
         callers = _global_generators()
         try:
-            _set_global_generators(self._generators)
-            yield
-        finally:
-            with uninterrupted():
+            try:
+                _set_global_generators(self._generators)
+                return contextvars.copy_context().run(call, *arguments)
+            finally:
                 self._generators = _global_generators()
                 _set_global_generators(callers)
+        except KeyboardInterrupt:  # which may have come halfway through putting them back
+            _set_global_generators(callers)
+            raise
 
 
 def _global_generators() -> tuple[Any, Any, Any]:

@@ -58,9 +58,9 @@ class Launcher:
         if FORK:
             return self._fork([pipe.fileno(), *files], n_threads)
         with uninterrupted():
-            self._spawned = [child for child in self._spawned if child.poll() is None]
+            self._spawned = [child for child in self._spawned if child.returncode is None]
             self._spawned.append(_interpreter("serving", pipe, files, n_threads))
-        return Process(self._spawned[-1].pid, self._spawned[-1].poll)
+        return _watched(self._spawned[-1])
 
     def close(self) -> None:
         """End whatever is still running."""
@@ -72,8 +72,7 @@ class Launcher:
             self._spawned.append(self._server)
             self._server = None
         while self._spawned:
-            child = self._spawned.pop()
-            Process(child.pid, child.poll).end(patience=0)
+            _watched(self._spawned.pop()).end(patience=0)
 
     def _fork(self, fds: list[int], n_threads: int) -> Process:
         if self._server is None or self._server.poll() is not None:
@@ -109,6 +108,15 @@ class Launcher:
             return exits.get(pid)
 
         return Process(pid, poll)
+
+
+def _watched(child: subprocess.Popen[bytes]) -> Process:
+    def poll() -> int | None:
+        if child.returncode is None and child.poll() is not None and sys.platform != "win32":
+            kill(child.pid)  # the simulators that it leaves behind
+        return child.returncode
+
+    return Process(child.pid, poll)
 
 
 def kill(pid: int) -> None:

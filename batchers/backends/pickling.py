@@ -7,6 +7,8 @@ import types
 from typing import Any
 
 import cloudpickle
+from torch import nn
+from torch.nn.utils import parametrize
 
 from ..collection.messages import Setup
 from ..collection.weights import unsendable
@@ -30,6 +32,8 @@ def _dumps(value: Any) -> bytes:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, part: Any) -> Any:
+            if isinstance(part, nn.Module) and parametrize.is_parametrized(part):
+                return object.__new__, (type(part),), vars(part)  # such as under spectral_norm
             # cloudpickle sees to __main__ and notebooks, but not to modules loaded from a path.
             if isinstance(part, type | types.FunctionType):
                 module = sys.modules.get(part.__module__)

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
@@ -23,20 +24,28 @@ class ProcessBackend:
     """A pipe per worker carries requests and replies; steps and weights are in shared memory."""
 
     def __init__(self, n_workers: int, n_weights: int, n_slots: int) -> None:
+        if sys.platform == "win32" and n_workers > 60:
+            raise ValueError(
+                f"n_workers is {n_workers}, but Windows waits on 60 at most. Use fewer."
+            )
         self.weights: list[SharedMemory] = []
         self.slots: list[list[SharedMemory]] = [[] for _ in range(n_workers)]
         self._counts = n_weights, n_slots
         self._pipes: dict[int, Connection] = {}
         self._processes: dict[int, Process] = {}
+        self._silent: set[int] = set()  # dead workers whose pipe would never say so
         self._launcher = Launcher()
         self._owner = os.getpid()
+        self._pickled, self._dtype = b"", torch.get_default_dtype()
 
     def start(self, setups: Sequence[Setup]) -> None:
-        pickled = [pickle_setup(setup) for setup in setups]
+        # Pickled only once: a replacement must not see what the caller's variables hold by then.
+        self._pickled = self._pickled or pickle_setup(setups[0])
         for setup in setups:
             self._launch(setup.worker, setup.n_threads)
-        for setup, data in zip(setups, pickled, strict=True):
-            self._post(setup.worker, (data, len(self.weights), torch.get_default_dtype()))
+        for setup in setups:
+            own = {"worker": setup.worker, "envs": setup.envs, "seed": setup.seed}
+            self._post(setup.worker, (self._pickled, own, len(self.weights), self._dtype))
             limit_blocking(self._pipes[setup.worker])
 
     def send(self, worker: int, request: Request) -> None:
@@ -54,18 +63,19 @@ class ProcessBackend:
                 return [worker for worker in workers if self._pipes[worker] in readable]
             dead = [worker for worker in workers if self._processes[worker].poll() is not None]
             if dead or left <= _LIVENESS:
-                for worker in dead:
-                    hang_up(self._pipes[worker])  # so that `receive` cannot block
+                self._silent.update(worker for worker in dead if not wait([self._pipes[worker]], 0))
                 return dead
 
     def receive(self, worker: int) -> Message:
         try:
+            if worker in self._silent:
+                raise EOFError
             return pickle.loads(self._pipes[worker].recv_bytes())  # type: ignore[no-any-return]
         except (EOFError, OSError):
             return Failure(_cause_of_death(self._processes[worker].end(patience=1.0)))
         except BaseException:
             self._processes[worker].end(patience=0)  # half a message is left in its pipe
-            hang_up(self._pipes[worker])
+            self._silent.add(worker)
             raise
 
     def close(self) -> None:
@@ -78,6 +88,7 @@ class ProcessBackend:
         for process in self._processes.values():
             process.end(patience=deadline - time.monotonic())
         self._launcher.close()
+        self._pickled = b""
         for memories in (self.weights, *self.slots):
             while memories:
                 memories.pop().close()
@@ -89,6 +100,7 @@ class ProcessBackend:
         if worker in self._processes:  # it must be gone before another writes its slots
             self._processes.pop(worker).end(patience=1.0)
             self._pipes[worker].close()
+            self._silent.discard(worker)
         self._pipes[worker], theirs = multiprocessing.Pipe()
         with theirs:
             files = [memory.fd for memory in self.weights + self.slots[worker]]

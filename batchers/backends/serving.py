@@ -1,6 +1,7 @@
 """The life of a worker process: take requests, play them, and end with the caller."""
 
 import contextlib
+import dataclasses
 import os
 import pickle
 import queue
@@ -28,6 +29,8 @@ def main(parent: int, handles: list[int]) -> NoReturn:
         if sys.platform == "win32":
             import msvcrt
 
+            for handle in handles:
+                os.set_handle_inheritable(handle, False)
             pipe = connection.PipeConnection(handles[0])
             files = [msvcrt.open_osfhandle(handle, os.O_RDWR) for handle in handles[1:]]
         else:
@@ -45,9 +48,9 @@ def main(parent: int, handles: list[int]) -> NoReturn:
 def _serve(pipe: connection.Connection, memories: list[SharedMemory]) -> None:
     worker = None
     try:
-        data, n_weights, dtype = pickle.loads(pipe.recv_bytes())
+        data, own, n_weights, dtype = pickle.loads(pipe.recv_bytes())
         torch.set_default_dtype(dtype)
-        setup = pickle.loads(data)
+        setup = dataclasses.replace(pickle.loads(data), **own)
         del data
         torch.set_num_threads(setup.n_threads)
         worker = Worker(setup, memories[:n_weights], memories[n_weights:])

@@ -86,7 +86,7 @@ def _allocate(tables: list[Arrays], n_rows: int, n_timesteps: int, dense: bool) 
         require_memory(
             n_rows * n_timesteps * step,
             f"A batch of {n_rows:,} rows, padded to {n_timesteps:,} steps,",
-            "Free some and call get again, ask for fewer rows, or lower max_episode_steps.",
+            "Ask for fewer rows, lower max_episode_steps, or free some memory and try again.",
         )
     new = np.empty if dense else np.zeros
     return {key: new((n_rows, n_timesteps, *s), dtype) for key, (s, dtype) in columns.items()}

@@ -131,7 +131,7 @@ class Batcher:
                 return None
             raise TimeoutError(
                 f"No batch after {timeout:g} s: still waiting for {dispatcher.late()}. An "
-                "environment may be slow or stuck. Wait again, or close the batcher."
+                "environment may be slow or stuck. Allow more time, or close the batcher."
             )
         job = dispatcher.pending[0]
         batch = assemble(job, dispatcher.backend.slots)
@@ -223,12 +223,14 @@ class Batcher:
     def _collect(self, execute: Callable[[], None], timeout: float | None) -> TemporalDictTensor:
         self._require_idle("collect")
         _check_timeout(timeout)
+        sent = False
         try:
             execute()
+            sent = True
             return self.get(timeout=timeout)
         except BaseException:
             with uninterrupted():
-                if self._dispatcher is not None and self._dispatcher.pending:
+                if self._dispatcher is not None and (sent or self._dispatcher.pending):
                     self._dispatcher.drop()
                     self._start_over()
             raise

@@ -67,7 +67,7 @@ class Dispatcher:
             check_same_spaces(ready[0].spaces, message.spaces)
         return ready[0]
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def update(self, state_dict: Mapping[str, Tensor]) -> None:
         """Copy the weights into memory that no pending request reads, and make it the latest."""
         layout = self._setups[0].weight_layout

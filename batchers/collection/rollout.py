@@ -11,7 +11,7 @@ from ..agent import Agent, reset_rows
 from ..data.dict_tensor import DictTensor, unchecked
 from ..environments.env_list import EnvList
 from ..environments.spaces import Arrays
-from ..streams import Streams, drawing_from
+from ..streams import Streams
 from .checks import AgentChecks
 from .messages import Layout, Reply, Request
 from .slot import Slot
@@ -32,7 +32,9 @@ class Rollout:
         self._layout: Layout = ()
         self._observation: Arrays = {}
         self._state: dict[str, Tensor] = {}
-        self._running: list[int] | None = None  # rows that the last whole request left unfinished
+        self._asked = -1  # the id of the last request
+        self._running: list[int] | None = None  # the rows that had not finished before it
+        self._unfinished: list[int] | None = None  # and after it
         self._can_go_on = False  # false at first, and after a request that was interrupted
         self._starting = False  # whether the state needs attention before the next step
 
@@ -47,27 +49,30 @@ class Rollout:
         self._first_state: Arrays = {}
         self._unstarted = np.ones(len(request.seeds), bool)  # rows without a first state yet
         slot.clear(len(request.seeds) * (request.n_timesteps or 1))
+        if request.id != self._asked:  # else it comes again, and what it played was never seen
+            self._asked, self._running = request.id, self._unfinished
+        else:
+            self._can_go_on = False
         go_on, self._can_go_on = self._can_go_on and not request.reset, False
         if not go_on:
             self._begin()
         self._lockstep = len(self._live) == len(request.seeds)
         self._starting = True
 
-        with drawing_from(self._streams):
-            for t in range(request.n_timesteps) if request.n_timesteps else itertools.count():
-                if not self._live or cancelled():
-                    break
-                self._step(slot)
-                if request.n_timesteps is None and t % 256 == 255:
-                    self._check_lengths()
+        for t in range(request.n_timesteps) if request.n_timesteps else itertools.count():
+            if not self._live or cancelled():
+                break
+            self._step(slot)
+            if request.n_timesteps is None and t % 256 == 255:
+                self._check_lengths()
 
-        self._can_go_on, self._running = True, self._rows.tolist()
+        self._can_go_on, self._unfinished = True, self._rows.tolist()
         self._layout = slot.layout or self._layout  # an empty batch has the usual keys
         infos = self._envs.infos
         keys = (infos.seen, infos.filled, infos.unreadable) if infos.keys else None
         return Reply(
             request.id, self._layout, slot.n_steps, self._lockstep, self._first_state,
-            self._running, keys,
+            self._unfinished, keys,
         )  # fmt: skip
 
     def _step(self, slot: Slot) -> None:
@@ -83,7 +88,8 @@ class Rollout:
         for key, values in self._observation.items():
             put(key, values)
             observation[key] = torch.from_numpy(values)
-        result = self._agent(unchecked(self._state), unchecked(observation), self._agent_info())
+        with self._streams.drawing():
+            result = self._agent(unchecked(self._state), unchecked(observation), self._agent_info())
         output, self._state = self._checks.step(result, n)
         for key, values in output.items():
             put(key, values)
@@ -162,7 +168,8 @@ class Rollout:
         self._starting = False
         n, starts = len(self._live), self._observation["episode_start"]
         if starts.any():
-            initial = self._agent.initial_state(self._agent_info(), n)
+            with self._streams.drawing(first=2**16):  # apart, so that no other row's noise shifts
+                initial = self._agent.initial_state(self._agent_info(), n)
             initial = self._checks.initial_state(initial, n)
             self._state = reset_rows(self._state or initial, initial, torch.from_numpy(starts))
         new = self._unstarted[self._rows]

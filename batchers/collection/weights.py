@@ -67,9 +67,11 @@ def copy_agent(agent: Agent) -> Agent:
         )
     try:
         with _PlainTensors():
-            return copy.deepcopy(agent).cpu().eval()
+            copied = copy.deepcopy(agent)
     except TypeError as error:
         raise unsendable("agent", agent, copy.deepcopy, error) from error
+    copied.cpu().eval()
+    return copied
 
 
 def unsendable(name: str, value: Any, send: Callable[[Any], Any], error: Exception) -> TypeError:

@@ -95,6 +95,8 @@ class DictTensor(Mapping[str, Tensor]):
     @classmethod
     def cat(cls, parts: Sequence[Self]) -> Self:
         """The rows of `parts`, one after another. All must have the same keys."""
+        if parts and type(parts[0]) is not cls:
+            return type(parts[0]).cat(parts)
         check_alike(parts, leading=1)
         return parts[0]._with({key: torch.cat([part[key] for part in parts]) for key in parts[0]})
 
@@ -194,6 +196,11 @@ def check_alike(parts: Sequence[DictTensor], leading: int) -> None:
         raise ValueError("cat got nothing to join. Give it at least one container.")
     first = parts[0]
     for i, part in enumerate(parts):
+        if type(part) is not type(first):
+            raise TypeError(
+                f"Part 0 is a {type(first).__name__} and part {i} a {type(part).__name__}. "
+                "Join containers of one kind; valid_steps() removes the time dimension."
+            )
         if part.keys() != first.keys():
             raise ValueError(
                 f"Parts 0 and {i} do not both have the keys {sorted(first.keys() ^ part.keys())}. "

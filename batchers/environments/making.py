@@ -1,6 +1,7 @@
 """From an id or a function to checked environments, in this process or in another."""
 
 import contextlib
+import dataclasses
 import importlib
 import inspect
 import pickle
@@ -10,6 +11,7 @@ from typing import Any
 
 import cloudpickle
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from .spaces import leaves
 
@@ -68,7 +70,7 @@ class EnvMaker:
         registry = {}
         for name, spec in gym.registry.items():
             with contextlib.suppress(Exception):
-                registry[name] = cloudpickle.dumps(spec)
+                registry[name] = cloudpickle.dumps(_portable(spec))
         return self.__dict__ | {"_registry": registry}
 
     def _make(self) -> Env:
@@ -93,17 +95,25 @@ def check_same_spaces(first: Spaces, other: Spaces) -> None:
         )
 
 
-def _find_spec(name: str) -> gym.envs.registration.EnvSpec:
+def _find_spec(name: str) -> EnvSpec:
     module, _, bare = name.rpartition(":")
     try:
         if module:
             importlib.import_module(module)
-        return gym.spec(bare)
+        return _portable(gym.spec(bare))
     except (gym.error.Error, ModuleNotFoundError) as error:
         raise ValueError(
             f'Unknown environment id "{name}": {error}\nGive a registered id with its version, '
             'and put the module of an installed package in front: "ale_py:ALE/Pong-v5".'
         ) from None
+
+
+def _portable(spec: EnvSpec) -> EnvSpec:
+    """A worker has another `__main__`, so it needs the class itself in place of its name there."""
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        creator: Any = load_env_creator(spec.entry_point)
+        return dataclasses.replace(spec, entry_point=creator)
+    return spec
 
 
 def _checked(env: Any) -> Env:

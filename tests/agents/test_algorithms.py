@@ -5,17 +5,17 @@ import math
 import gymnasium as gym
 import pytest
 import torch
-from batchers.agents import ActorCritic, a2c, evaluate, load_agent, reinforce
 from gymnasium import spaces
 
 from batchers import EpisodeBatcher, env_spaces, replay
+from batchers.agents import ActorCritic, a2c, evaluate, load_agent, reinforce
 from tests.collection.test_against_reference import Random
 from tests.helpers import Counter, close, counter, spoiled
 
 QUICK = {"n_workers": 0, "eval_episodes": 0, "hidden_size": 16}
 ALGORITHMS = [
     (a2c, {"reward_scale": 1.0, "n_envs": 4, "n_timesteps": 7}),
-    (reinforce, {"n_episodes": 4}),
+    (reinforce, {"reward_scale": 1.0, "n_episodes": 4}),
 ]
 
 
@@ -81,7 +81,7 @@ def test_reinforce_with_credits_by_hand():
     batch = play(agent, counter(4), 1)
     close(reinforce.credits(batch, 0.9), [[0.729, 0.81, 0.9, 1]])
     terms = reinforce.losses(
-        agent, batch, reinforce.Config("", gamma=0.9, credit=0.9, baseline=False)
+        agent, batch, reinforce.Config("", gamma=0.9, credit=0.9, baseline=False, reward_scale=1)
     )
     close(terms["policy_loss"], math.log(2) * (3.439 * 0.729 + 2.71 * 0.81 + 1.9 * 0.9 + 1) / 4)
 
@@ -161,7 +161,10 @@ def test_every_fixed_shape_space_has_an_encoder_and_a_head(cell):
         spaces.MultiDiscrete([[2, 3], [4, 2]], start=[[1, 0], [0, -5]]),
         spaces.MultiBinary((2, 2)),
     ]
-    images = [spaces.Box(0, 255, shape, "uint8") for shape in [(7, 7, 3), (4, 40, 36), (40, 40)]]
+    images = [
+        spaces.Box(0, 255, shape, "uint8")
+        for shape in [(7, 7, 3), (4, 40, 36), (40, 40), (8, 4, 6)]
+    ]
     frames = spaces.Dict({"a.b": spaces.Tuple(simple), "images": spaces.Tuple(images)})
     actions = spaces.Tuple([spaces.Dict(inner=spaces.Tuple(simple))])
     agent = ActorCritic(frames, actions, 8, cell)

@@ -4,9 +4,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from batchers.agents import a2c, evaluate, load_agent, reinforce
 
 from batchers import EpisodeBatcher, env_spaces
+from batchers.agents import a2c, evaluate, load_agent, reinforce
 from tests.collection.reference import flat
 
 

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 import torch
-from batchers.agents import Evaluator, a2c, evaluate, load_agent, plot_runs, reinforce
-from batchers.agents.cli import main
 
 from batchers import EpisodeBatcher, Logger, read_runs
+from batchers.agents import Evaluator, a2c, evaluate, load_agent, plot_runs, reinforce
+from batchers.agents.cli import main
 from tests.helpers import ROOT, Counter, Versioned, nothing_left
 
 SAMPLE = ROOT / "tests/samples/run-v1"
@@ -135,5 +135,17 @@ def test_bad_input_gets_a_few_lines_and_changes_nothing(tmp_path, capsys, words,
         sys.exit(main(words.split()))
     assert caught.value.code in (1, 2)
     error = capsys.readouterr().err
-    assert message in " ".join(error.split()) and "Traceback" not in error and error.count("\n") < 10
+    assert (
+        message in " ".join(error.split()) and "Traceback" not in error and error.count("\n") < 10
+    )
     assert {file: file.read_bytes() for file in tmp_path.rglob("*.*")} == before
+
+
+def test_training_outlasts_an_evaluation_that_fails(monkeypatch):
+    def fail(self, blocking):
+        raise MemoryError("too long")
+
+    monkeypatch.setattr(Evaluator, "poll", fail)
+    with pytest.warns(UserWarning, match="without evaluation: too long"):
+        folder = a2c.train(a2c.Config("CartPole-v1", steps=1024, n_workers=0))
+    assert torch.load(folder / "last.pt")["step"] == 1024

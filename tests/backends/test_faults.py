@@ -255,3 +255,17 @@ def test_ctrl_c_to_the_process_group_is_one_quiet_interrupt(tmp_path):
             time.sleep(0.3)
             os.killpg(parent.pid, signal.SIGINT)
         assert parent.communicate(timeout=60) == ("[] tensor([3])\n", "")
+
+
+def test_a_segment_that_was_played_but_never_seen_is_not_gone_on_from(monkeypatch):
+    def interrupt():
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    with SegmentBatcher(Does(), counter(9), n_envs=1, n_timesteps=2, n_workers=0) as batcher:
+        batcher.collect()
+        batcher.execute()
+        monkeypatch.setattr("batchers.backends.caller.uninterrupted", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            batcher.get()
+        assert batcher.get()["frame"].tolist() == [[[2, 0], [2, 1]]]

@@ -33,10 +33,11 @@ def test_lost_episodes_are_played_again_as_they_would_have_been(tmp_path):
 
 
 def test_segments_start_anew_with_each_requests_own_weights(tmp_path):
-    agent, env = Versioned(), dies_once(tmp_path / "flag")
+    agent, makers = Versioned(), [dies_once(tmp_path / "flag")]
     (tmp_path / "flag").touch()
     settings = {"n_envs": 2, "n_timesteps": 2, "max_pending": 3, "max_restarts": 2}
-    with SegmentBatcher(agent, env, **settings) as batcher:
+    with SegmentBatcher(agent, lambda: makers[0](), **settings) as batcher:
+        makers.clear()  # a replacement gets what the first worker got
         batcher.reset(env_info={"doomed": [0, 1]})
         for version in (1, 2, 3):
             batcher.update(agent.holding(version))

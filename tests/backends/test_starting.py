@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import nbformat
 import psutil
 import pytest
+import torch
 from nbclient import NotebookClient
 
 from batchers import EpisodeBatcher, WorkerError
@@ -28,7 +29,7 @@ def test_a_script_without_a_guard_with_its_own_ids_threads_and_start_method(tmp_
             def forward(self, *inputs):
                 torch.ones(300, 300) @ torch.ones(300, 300)
                 return super().forward(*inputs)
-        gym.register("Mine-v0", Mine, kwargs={"length": 2}, disable_env_checker=True)
+        gym.register("Mine-v0", "__main__:Mine", kwargs={"length": 2}, disable_env_checker=True)
         for env in ("Mine-v0", lambda: gym.make("Mine-v0", length=4)):
             print(EpisodeBatcher(Busy(), env).collect(2).lengths.tolist(), torch.get_num_threads())
     """
@@ -66,6 +67,7 @@ def test_the_way_of_macos_an_interpreter_per_worker_and_a_temporary_file(monkeyp
     for name in ("memfd_create", "posix_fallocate"):
         monkeypatch.delattr(os, name, raising=False)
     agent = Versioned()
+    agent.layer = torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(2, 2))
     with nothing_left(), EpisodeBatcher(agent, Counter, max_restarts=1) as batcher:
         assert psutil.Process(pids(batcher)[0]).ppid() == os.getpid()
         batcher.update(agent.holding(5))

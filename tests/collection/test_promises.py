@@ -10,6 +10,7 @@ import torch
 
 from batchers import EpisodeBatcher, SegmentBatcher, TemporalDictTensor
 from batchers.collection.seeds import Seeds
+from batchers.distributions import rand
 from tests.helpers import Counter, Does, Recurrent, Versioned, close, counter, pids
 
 
@@ -18,6 +19,9 @@ def test_a_batch_is_never_overwritten_and_weights_are_those_of_the_last_update()
     with SegmentBatcher(agent, Counter, n_envs=3, n_timesteps=2) as batcher:
         first = batcher.collect()
         copy = first.clone()
+        with torch.inference_mode():
+            batcher.update(agent.holding(1))
+        batcher.update(agent.holding(1))
         batcher.update(agent.holding(1))
         batcher.update(agent.holding(2))
         agent.holding(3)
@@ -124,3 +128,17 @@ def test_calls_return_while_a_worker_is_busy_however_large_the_request(tmp_path)
         before = worker.num_ctx_switches().voluntary
         time.sleep(0.3)
         assert worker.num_ctx_switches().voluntary - before < 20  # an idle worker does not poll
+
+
+def test_an_episodes_noise_is_its_own_whatever_else_draws():
+    class Drawing(Does):
+        def initial_state(self, agent_info, n):
+            return {"latent": rand(n)}
+
+    agent = Drawing(lambda observation, _: {"noise": rand(observation.n_elems())})
+    env, batches = counter(on_step=lambda self, action: rand(1)), []
+    for n_envs in (1, 3):
+        with EpisodeBatcher(agent, env, n_envs=n_envs, n_workers=0, seed=0) as batcher:
+            batches.append(batcher.collect(5, env_info={"length": [4, 1, 2, 5, 3]}))
+    assert batches[0].select("noise") == batches[1].select("noise")
+    assert not torch.isin(batches[0].info["agent_state/latent"], batches[0]["noise"]).any()

@@ -88,6 +88,7 @@ def test_time(batch):
 def test_cat(rows, batch):
     assert DictTensor.cat([rows, rows[0]])["a"].tolist() == [0, 1, 2, 0]
     joined = TemporalDictTensor.cat([batch[0].time_slice(0, 1), batch[2]])
+    assert DictTensor.cat([batch[0].time_slice(0, 1), batch[2]]) == joined
     assert joined["x"].tolist() == [[1, 0, 0], [5, 6, 0]]
     assert (joined.lengths.tolist(), joined.info["seed"].tolist()) == ([1, 2], [10, 12])
 

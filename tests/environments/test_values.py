@@ -4,10 +4,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from batchers.agents import ActorCritic
 from gymnasium import spaces
 
 from batchers import EpisodeBatcher, SegmentBatcher, env_spaces, replay
+from batchers.agents import ActorCritic
 from batchers.distributions import Categorical
 from tests.helpers import Counter, Does, counter
 
@@ -111,6 +111,8 @@ def test_the_only_legal_action_is_chosen_with_certainty():
     batch = collect(env, agent, n_timesteps=8, info_keys=["action_mask"])
     assert batch["action"].equal(batch["action_mask"].argmax(-1))
     out = replay(agent, batch, bootstrap=True)  # terminal successors have no legal action
+    before_the_step = batch.select(key for key in batch if not key.startswith("_"))
+    assert replay(agent, before_the_step)["logits"].equal(out["logits"])
     log_prob, entropy = agent.log_prob_and_entropy(out, batch)
     (log_prob + entropy + out["value"] * out["_value"]).sum().backward()
     assert not log_prob.any() and all(p.grad.isfinite().all() for p in agent.parameters())
