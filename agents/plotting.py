@@ -52,10 +52,11 @@ def plot_runs(*folders: Folder, metric: str | None = None) -> Figure:
             label += f" (mean and range of {len(curves)} runs)"
         lines.append(line)
         labels.append(label)
-    legend = figure.legend(lines, labels, loc="outside upper left", frameon=False, fontsize="small")
-    axes.set(xlabel="environment steps", ylabel=metric)
-    for text in (*legend.get_texts(), axes.yaxis.label):
-        text.set_parse_math(False)  # a "$" in a name is no formula
+    blanks = [" "] * len(lines)  # Matplotlib would drop a label that starts with "_"
+    legend = figure.legend(lines, blanks, loc="outside upper left", frameon=False, fontsize="small")
+    for text, label in zip([*legend.get_texts(), axes.yaxis.label], [*labels, metric], strict=True):
+        text.set(text=label, parse_math=False)  # a "$" in a name is no formula
+    axes.set_xlabel("environment steps")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.3)
     return figure

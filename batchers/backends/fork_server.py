@@ -26,6 +26,7 @@ def main(parent: int, handles: list[int]) -> None:
     signal.set_wakeup_fd(notify)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    serving.remove_openmp_marker()
     gc.freeze()  # or each worker's collector would touch, and so copy, all that was imported
     events = select.poll()
     for fd in (handles[0], exited):

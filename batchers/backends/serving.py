@@ -45,6 +45,13 @@ def main(parent: int, handles: list[int]) -> NoReturn:
         os._exit(0)  # at once, whatever threads the environments have started
 
 
+def remove_openmp_marker() -> None:
+    """LLVM's and Intel's OpenMP, as in conda, put a file in /dev/shm that only `exit` removes."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}")
+
+
 def _serve(pipe: connection.Connection, memories: list[SharedMemory]) -> None:
     worker = None
     try:
@@ -53,6 +60,7 @@ def _serve(pipe: connection.Connection, memories: list[SharedMemory]) -> None:
         setup = dataclasses.replace(pickle.loads(data), **own)
         del data
         torch.set_num_threads(setup.n_threads)
+        remove_openmp_marker()
         worker = Worker(setup, memories[:n_weights], memories[n_weights:])
         requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         threading.Thread(target=_listen, args=(pipe, requests, worker), daemon=True).start()

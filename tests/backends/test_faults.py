@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -205,7 +206,7 @@ BUSY = """
     ],
 )
 def test_no_worker_outlives_the_parent(tmp_path, ending, fork):
-    shm = set(os.listdir("/dev/shm")) if sys.platform == "linux" else None
+    shm = set(Path("/dev/shm").glob("*"))
     code = BUSY.format(fork=fork) + "    batcher.execute()\n"
     if "fork" in ending:
         code += "    if os.fork() == 0: time.sleep(30); os._exit(0)\n"
@@ -226,7 +227,8 @@ def test_no_worker_outlives_the_parent(tmp_path, ending, fork):
         assert eventually(lambda: not alive(workers), 10)
         if "fork" in ending:
             os.killpg(parent.pid, signal.SIGKILL)
-    assert shm is None or set(os.listdir("/dev/shm")) <= shm
+    for file in set(Path("/dev/shm").glob("*")) - shm:  # OpenMP marks other processes there too
+        assert file.name.startswith("__KMP") and not any(f"_{w.pid}_" in file.name for w in workers)
 
 
 @posix
