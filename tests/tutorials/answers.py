@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from batchers import Agent
+from batchers.distributions import rand
 
 RIGHT, WRONG = {}, {}
 
@@ -103,7 +104,8 @@ def coins(greedy):
 
 exercise(
     "01.explore",
-    lambda greedy, epsilon: greedy ^ torch.bernoulli(epsilon / 2).long(),
+    lambda greedy, epsilon: greedy ^ (rand(len(greedy)) < epsilon / 2).long(),
+    (exploring(), "episode's own stream"),
     (exploring(when=lambda e: torch.rand_like(e) > e), "inverted"),
     (exploring(when=lambda e: torch.rand_like(e) < e[0]), "its own epsilon"),
     (exploring(when=lambda e: torch.rand(1) < e), "share one coin"),

@@ -2,7 +2,7 @@
 
 import torch
 
-from batchers import TemporalDictTensor
+from batchers import Agent, DictTensor, EpisodeBatcher, TemporalDictTensor
 
 from .comparing import Answer, CheckFailed, Trial, flags, floats, step
 
@@ -56,6 +56,11 @@ def explore(answer: Answer) -> None:
                 f"With epsilon 0, 0.4 and 1, you change {never:.0%}, {sometimes[0]:.0%} and "
                 f"{always:.0%} of the actions. A fair coin would change 0%, 20% and 50%."
             )
+    if not _played(answer, worker_seed=0).equal(_played(answer, worker_seed=1)):
+        raise CheckFailed(
+            "Some random numbers come from outside the episode's own stream, so its seed would not "
+            "decide the episode. Draw them all with `rand`."
+        )
 
 
 def finished_returns(answer: Answer) -> None:
@@ -78,6 +83,22 @@ def finished_returns(answer: Answer) -> None:
             ([12], "An episode that a time limit ended is missing. It is finished too."),
         ],
     )
+
+
+def _played(explore: Answer, worker_seed: int) -> torch.Tensor:
+    """The actions of the same 64 episodes, in a worker whose own generators have this seed."""
+
+    class Explorer(Agent):
+        def forward(
+            self, state: DictTensor, observation: DictTensor, agent_info: DictTensor
+        ) -> tuple[dict[str, torch.Tensor], DictTensor]:
+            greedy = torch.zeros(observation.n_elems(), dtype=torch.int64)
+            return {"action": explore(greedy, agent_info["epsilon"])}, state
+
+    with EpisodeBatcher(
+        Explorer(), "batchers/TwoArms-v0", n_workers=0, seed=worker_seed
+    ) as batcher:
+        return batcher.collect(64, {"epsilon": 0.7}, seeds=range(64))["action"]
 
 
 def _expect_integers(action: torch.Tensor) -> None:

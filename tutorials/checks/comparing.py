@@ -56,17 +56,19 @@ class Trial:
             )
         return self.result
 
-    def expect(self, right: Any, mistakes: Mistakes = ()) -> None:
-        """Fail unless the result is `right`, with the message of the mistake that it matches."""
+    def expect(self, right: Any, mistakes: Mistakes = (), *, note: str = "") -> None:
+        """Fail unless the result is `right`, with the message of the mistake that it matches.
+
+        A `note` follows the case, and explains what its numbers do not.
+        """
         if matches(self.result, right):
             return
         named = [message for wrong, message in mistakes if matches(self.result, wrong)]
         if not named:
             self.tensor(torch.as_tensor(right).shape)
-        raise CheckFailed(
-            f"{named[0] if named else 'Work through this small case on paper.'}{self._case()}"
-            f"\nyou return\n    {_text(self.result)}\nin place of\n    {_text(right)}"
-        )
+        advice = named[0] if named else "Work through this small case on paper."
+        results = f"you return\n    {_text(self.result)}\nin place of\n    {_text(right)}"
+        raise CheckFailed(f"{advice}{self._case()}\n{results}\n{note}".rstrip())
 
     def gradient(self, name: str) -> Tensor:
         """The gradient of the result's sum with respect to an argument: zero if none gets there."""

@@ -64,10 +64,10 @@ def unroll(answer: Answer) -> None:
         ([[11, 12, 15], [24, 29, 35]], "A new episode starts from zeros, not the stored state."),
         ([[11, 2, 13], [24, 25, 26]], "The state is not carried from one step to the next."),
     ]
-    note = " (This check's cell adds the frame to the state.)"
     trial.expect(
         floats([[11, 2, 5], [24, 29, 35]])[..., None],
-        [(floats(wrong)[..., None], message + note) for wrong, message in mistakes],
+        [(floats(wrong)[..., None], message) for wrong, message in mistakes],
+        note="This check's cell adds the frame to the state.",
     )
     # A frame counts once for each step of its episode that comes at or after it.
     if not matches(trial.gradient("frames")[..., 0], [[1, 2, 1], [3, 2, 1]]):

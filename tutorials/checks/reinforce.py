@@ -34,6 +34,7 @@ def policy_loss(answer: Answer) -> None:
             (-total, SUMMED),
             (-log(0.2 * 0.5 * 0.75) / 3, "The weight is missing: every action would be praised."),
         ],
+        note="The actions taken at the three real steps have probabilities 0.2, 0.5 and 0.75.",
     )
     trial.expect_gradient("logits")
 
