@@ -1,6 +1,7 @@
 """The learning table and its picture: `python -m benchmarks.learning`, about 40 minutes.
 
 Each cell is `batchers train` with default settings, then `batchers eval` of the last checkpoint.
+Evaluation beside training is off, which saves time and changes no weight.
 Runs that are already in `--out` are kept, so the command can be stopped and started again.
 """
 
@@ -13,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tyro
+
 from batchers.agents import plot_runs
 
 TASKS = {
@@ -32,7 +34,8 @@ def score(task, seed, out):
     folder = out / task / f"seed{seed}"
     if not (folder / "eval.json").exists():
         shutil.rmtree(folder, ignore_errors=True)  # a run that was stopped halfway
-        batchers("train", *TASKS[task].split(), "--seed", seed, "--logdir", folder)
+        settings = ["--seed", seed, "--logdir", folder, "--eval-episodes", 0]
+        batchers("train", *TASKS[task].split(), *settings)
         result = batchers("eval", folder, "--episodes", 100, "--json")
         (folder / "eval.json").write_text(result)
     return json.loads((folder / "eval.json").read_text())["mean_return"]
@@ -52,7 +55,7 @@ def main(
         solved, each = sum(s >= 475 for s in scores), ", ".join(f"{s:.0f}" for s in scores)
         median = statistics.median(scores)
         print(f"| `{TASKS[task]}` | {solved} of {len(seeds)} | {median:.0f} | {each} |", flush=True)
-    plot_runs(*(out / task for task in tasks)).savefig(out / "learning.png")
+    plot_runs(*(out / task for task in tasks), metric="train/return").savefig(out / "learning.png")
 
 
 if __name__ == "__main__":

@@ -47,9 +47,8 @@ def test_claims(lesson, seed, tmp_path):
             if not low <= value <= high:
                 false.append(f'"{words}": {expression} is {value}, not {low} to {high}')
         assert not false
-        # Workers are the children of a fork server, which may stay for the next batcher.
         process = psutil.Process(int(printed(run(client, "import os; print(os.getpid())"))))
-        assert not [worker for child in process.children() for worker in child.children()]
+        assert not process.children()
 
 
 @each_lesson
