@@ -75,7 +75,7 @@ class Categorical:
         return -(probs * log_probs.masked_fill(probs == 0, 0)).sum(-1)
 
     def _best(self, gumbel: Array | None) -> Tensor:
-        """The largest logit after adding noise, in NumPy: it is much quicker on a few rows."""
+        """The index of the largest logit, after adding noise."""
         try:
             scores = self.logits.numpy()
         except (RuntimeError, TypeError):  # they have a gradient, are on a GPU, or are bfloat16

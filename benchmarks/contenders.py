@@ -25,7 +25,7 @@ def network():
 
 
 def sample(logits):
-    """The fastest plain torch that we know; `torch.distributions` takes several times as long."""
+    """Gumbel sampling, which is faster than `torch.distributions`."""
     return (logits - torch.empty_like(logits).exponential_().log_()).argmax(-1)
 
 
@@ -160,7 +160,7 @@ def _torchrl_env():
 
 @contextlib.contextmanager
 def torchrl():
-    """Each worker wraps one Gymnasium vector environment, which is faster than a `SerialEnv`."""
+    """Each worker wraps one Gymnasium vector environment, so it handles one tensordict a step."""
     from tensordict.nn import TensorDictModule
     from torchrl.collectors import MultiSyncCollector
 

@@ -1,4 +1,4 @@
-"""The learning table and its picture: `python -m benchmarks.learning`, about 40 minutes.
+"""The learning table and its picture: `python -m benchmarks.learning`, about half an hour.
 
 Each cell is `batchers train` with default settings, then `batchers eval` of the last checkpoint.
 Evaluation beside training is off, which saves time and changes no weight.
