@@ -64,15 +64,10 @@ def save_checkpoint(file: Path, contents: dict[str, Any]) -> None:
     """Replace `file` in one move, so that it is whole whenever the program stops."""
     data = io.BytesIO()
     torch.save({"format_version": CHECKPOINT_VERSION, **contents}, data)
-    write_whole(file, data.getvalue())
-
-
-def write_whole(file: Path, data: bytes) -> None:
-    """Write `file` entirely, or leave it as it was."""
     partial = file.with_name(file.name + ".partial")
     try:
         with partial.open("wb") as stream:
-            stream.write(data)
+            stream.write(data.getbuffer())
             stream.flush()
             os.fsync(stream.fileno())
         partial.replace(file)

@@ -93,13 +93,9 @@ def _walk(space: spaces.Space[Any], key: str, path: tuple[Any, ...]) -> Iterator
         for index, part in parts:
             yield from _walk(part, f"{key}/{index}", (*path, index))
     elif isinstance(space, _FIXED_SHAPE):
-        yield Leaf(
-            key,
-            path,
-            space,
-            tuple(map(int, space.shape or ())),
-            np.dtype(np.dtype(space.dtype).name),
-        )
+        # By name, it is NumPy's own object even after pickling: `EnvList.step` compares with `is`.
+        dtype = np.dtype(np.dtype(space.dtype).name)
+        yield Leaf(key, path, space, tuple(map(int, space.shape or ())), dtype)
     else:
         wrapper = "TransformAction" if key.startswith("action") else "TransformObservation"
         fix = f"Turn it into one of those with gymnasium.wrappers.{wrapper}"
