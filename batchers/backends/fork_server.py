@@ -6,7 +6,6 @@ So batchers, in whichever threads, share the server without reading each other's
 """
 
 import contextlib
-import gc
 import importlib
 import os
 import select
@@ -30,7 +29,11 @@ def main(parent: int, handles: list[int]) -> None:
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     serving.remove_openmp_marker()
-    gc.freeze()  # or each worker's collector would touch, and so copy, all that was imported
+    with contextlib.suppress(OSError):
+        # A "batch" process that wakes waits for its turn. Any other may take the caller's core
+        # as soon as it has its request, before the other workers have theirs.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     events = select.poll()
     for fd in (handles[0], exited):
         events.register(fd, select.POLLIN)

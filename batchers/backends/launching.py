@@ -199,9 +199,12 @@ def _interpreter(
     else:
         handles = [pipe.fileno(), *files]
         platform = {"pass_fds": handles, "start_new_session": True}  # out of reach of Ctrl-C
+    # The garbage collector would slow the import down. Later it would touch all that was imported,
+    # and so copy it into each forked worker, unless that is frozen.
     code = (
-        "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-        f"from {__package__}.{module} import main; main({os.getpid()}, {handles})"
+        "import gc, sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; gc.disable(); "
+        f"from {__package__}.{module} import main; gc.freeze(); gc.enable(); "
+        f"main({os.getpid()}, {handles})"
     )
     return subprocess.Popen(  # type: ignore[call-overload,no-any-return,unused-ignore]
         [sys.executable, "-c", code, *_import_path()],

@@ -1,5 +1,6 @@
 """Where batchers are made: scripts, notebooks, threads, and each platform's way of starting."""
 
+import gc
 import importlib.util
 import os
 import sys
@@ -88,6 +89,17 @@ def test_open_batchers_share_a_fork_server_but_not_their_surroundings(tmp_path, 
     with last:
         assert last.collect(1).lengths == 3
     assert not server.is_running()
+
+
+@linux
+def test_a_worker_collects_its_garbage_and_does_not_push_the_caller_off_its_core():
+    policy = os.sched_getscheduler(0)
+    agent = Does(lambda *_: {"collects": torch.tensor([gc.isenabled()])})
+    with EpisodeBatcher(agent, Counter) as batcher:
+        assert batcher.collect(1)["collects"].all()
+        expected = os.SCHED_BATCH if policy == os.SCHED_OTHER else policy
+        assert [os.sched_getscheduler(pid) for pid in pids(batcher)] == [expected] * 2
+    assert os.sched_getscheduler(0) == policy
 
 
 @posix
