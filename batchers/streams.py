@@ -24,13 +24,18 @@ _BLOCK = 8192  # how many numbers to compute ahead, at most
 
 
 class Streams:
-    """The streams of a worker's n environments. In a `with` block, `noise` draws from them."""
+    """The streams of a worker's n environments.
+
+    In a `with` block, `noise` draws from them between `begin_draws` and `advance`. The environments
+    step in the gaps, so one that has an agent inside it draws from torch's generator.
+    """
 
     def __init__(self, n: int, device: torch.device | str = "cpu") -> None:
         self.device = device  # where the agent plays
         self._keys = np.zeros(n, np.uint64)  # each stream's hashed seed, less its time of birth
         self._live = np.arange(n)
-        self._clock = self._changed = self._draws = 0
+        self.draws: int | None = None  # the number of this step's last draw; None in a gap
+        self._clock = self._changed = 0
         self._ahead: dict[tuple[Any, ...], tuple[int, list[Array]]] = {}
 
     def seed(self, envs: int | list[int], seeds: int | Array) -> None:
@@ -45,16 +50,16 @@ class Streams:
         self._live, self._changed = np.array(live, np.int64), self._clock
         self._ahead.clear()
 
-    def advance(self) -> None:
-        """Move on to the next step."""
-        self._clock += 1
-
-    def drawing(self, first: int = 0) -> "Streams":
+    def begin_draws(self, first: int = 0) -> None:
         """Number the next draws from `first`. Within a step, each number gives its own noise."""
-        self._draws = first
-        return self
+        self.draws = first
+
+    def advance(self) -> None:
+        """End this step's draws, and move on to the next step."""
+        self._clock, self.draws = self._clock + 1, None
 
     def __enter__(self) -> None:
+        self.draws = None
         _active.set(self)
 
     def __exit__(self, *exception: object) -> None:
@@ -62,16 +67,17 @@ class Streams:
 
     def draw(self, kind: Kind, shape: tuple[int, ...]) -> Array:
         """Float32 noise of `shape`, whose row i comes from the i-th live environment's stream."""
-        self._draws += 1
-        key = (self._draws, kind, shape)
+        assert self.draws is not None
+        self.draws += 1
+        key = (self.draws, kind, shape)
         first, block = self._ahead.get(key, (0, []))
         if self._clock - first >= len(block):
             if len(self._ahead) > 256:  # an agent whose shapes keep changing
                 self._ahead.clear()
-            first, block = self._ahead[key] = self._clock, list(self._compute(kind, shape))
+            first, block = self._ahead[key] = self._clock, list(self._compute(*key))
         return block[self._clock - first]
 
-    def _compute(self, kind: Kind, shape: tuple[int, ...]) -> Array:
+    def _compute(self, draw: int, kind: Kind, shape: tuple[int, ...]) -> Array:
         """This draw for the next few steps, `[steps, *shape]`."""
         if shape[:1] != (len(self._live),):
             raise ValueError(
@@ -82,7 +88,7 @@ class Streams:
         steps = max(1, min(self._clock - self._changed + 16, _BLOCK // max(math.prod(shape), 1)))
         clock = np.arange(self._clock, self._clock + steps, dtype=np.uint64)
         step = _mix(self._keys[self._live] + clock[:, None] * _GOLDEN)
-        first = self._draws << 32
+        first = draw << 32
         element = np.arange(first, first + math.prod(shape[1:]), dtype=np.uint64)
         bits = _mix(step[..., None] + element * _GOLDEN) >> np.uint64(12)
         uniform = (bits.view(np.int64).astype(np.float64) + 0.5) * 2.0**-52
@@ -92,20 +98,21 @@ class Streams:
 _active: ContextVar[Streams | None] = ContextVar("streams", default=None)
 
 
-def acting() -> bool:
-    """Whether a batcher is playing the agent."""
-    return _active.get() is not None
+def acting() -> Streams | None:
+    """The streams of the batcher that is playing the agent, if one is."""
+    streams = _active.get()
+    return None if streams is None or streams.draws is None else streams
 
 
 def acting_device() -> torch.device | str:
     """Where a batcher is playing the agent; the CPU if none is."""
-    streams = _active.get()
+    streams = acting()
     return "cpu" if streams is None else streams.device
 
 
 def noise(kind: Kind, shape: tuple[int, ...]) -> Array:
     """Float32 noise: from the streams in a batcher, else from torch's generator."""
-    streams = _active.get()
+    streams = acting()
     if streams is not None:
         return streams.draw(kind, shape)
     return _shaped(kind, torch.rand(shape, dtype=torch.float64, device="cpu").clamp_(min=2.0**-53))

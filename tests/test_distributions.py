@@ -19,10 +19,17 @@ def streams_of(seeds):
     return streams
 
 
+@contextlib.contextmanager
+def drawing(streams):
+    with streams:
+        streams.begin_draws()
+        yield
+
+
 @pytest.fixture(params=["global", "streams"])
 def source(request):
     in_batcher = request.param == "streams"
-    with streams_of(range(N)) if in_batcher else contextlib.nullcontext():
+    with drawing(streams_of(range(N))) if in_batcher else contextlib.nullcontext():
         yield
 
 
@@ -77,7 +84,7 @@ def test_samples_have_the_right_frequencies_and_moments(source):
 def test_a_stream_is_uniform_and_unrelated_across_steps_draws_and_seeds():
     streams, numbers = streams_of([0, 1]), []
     for _ in range(5000):
-        with streams.drawing():
+        with drawing(streams):
             numbers.append(torch.cat([rand(2), rand(2)]))
         streams.advance()
     x = torch.stack(numbers)
@@ -91,15 +98,17 @@ def test_a_stream_depends_on_its_seed_alone():
     alone.seed(0, 5)
     alone.select([0])
     for _ in range(30):
+        crowd.begin_draws()
+        alone.begin_draws()
         assert (crowd.draw("normal", (3, 2))[2] == alone.draw("normal", (1, 2))[0]).all()
         crowd.advance()
         alone.advance()
 
 
 def test_bad_input():
-    with streams_of([0, 1]), pytest.raises(ValueError, match="whole batch"):
+    with drawing(streams_of([0, 1])), pytest.raises(ValueError, match="whole batch"):
         randn(1, 3)
-    with streams_of([0, 1]), pytest.raises(ValueError, match="no action is legal"):
+    with drawing(streams_of([0, 1])), pytest.raises(ValueError, match="no action is legal"):
         Categorical(logits=torch.tensor([[0, -math.inf], [-math.inf, -math.inf]])).sample()
     with pytest.raises(ValueError, match=r"shape \[2, 1\]"):
         Categorical(logits=torch.zeros(2, 3)).log_prob(torch.zeros(2, 1))

@@ -73,7 +73,10 @@ class CallerBackend:
 
 
 def _global_generators() -> tuple[Any, Any, Any]:
-    return torch.get_rng_state(), np.random.get_state(), random.getstate()
+    numpys: Any = np.random.get_state(legacy=False)
+    if numpys["bit_generator"] == "MT19937":  # which reads a list three times as fast as an array
+        numpys["state"]["key"] = numpys["state"]["key"].tolist()
+    return torch.get_rng_state(), numpys, random.getstate()
 
 
 def _set_global_generators(states: tuple[Any, Any, Any]) -> None:

@@ -18,6 +18,7 @@ from .slot import opaque, read_slot
 
 _UNCHECKED = 2**26  # bytes; below this, asking the system what is free would slow `get` down
 _SMALL = 256  # bytes; sorting records up to this size takes less time than it saves
+_CACHED = 4096  # so many small records stay in the processor's cache from one column to the next
 
 Columns = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]  # the shape and dtype of one step
 
@@ -69,12 +70,19 @@ def _scatter(table: Array, batch: Arrays, rows: Array, lengths: Array) -> None:
     places = np.repeat(firsts, lengths) + np.arange(len(table))
     # NumPy sorts integers of up to 16 bits in linear time.
     order = np.argsort(table["_row"].astype(np.min_scalar_type(len(rows))), kind="stable")
-    if table.itemsize <= _SMALL:
-        table = opaque(table).take(order).view(table.dtype)
-    else:
+    if table.itemsize > _SMALL:
         places[order] = places.copy()
+        _place(table, batch, places)
+        return
+    for start in range(0, len(table), _CACHED):
+        part = slice(start, start + _CACHED)
+        _place(opaque(table).take(order[part]).view(table.dtype), batch, places[part])
+
+
+def _place(records: Array, batch: Arrays, places: Array) -> None:
+    """Copy `records` `[n]` to these `places` `[n]` of the flat batch, a column at a time."""
     for key, array in batch.items():
-        source, target = table[key], array.reshape(len(array) * array.shape[1], *array.shape[2:])
+        source, target = records[key], array.reshape(len(array) * array.shape[1], *array.shape[2:])
         if source.ndim > 1 and source.size and source.dtype == target.dtype:
             source, target = opaque(source), opaque(target)
         target[places] = source

@@ -68,10 +68,11 @@ class Rollout:
         self._starting |= bool(self._state)
 
         t = 0
-        while t != request.n_timesteps and self._live and not cancelled():
-            t += self._step(slot)
-            if request.n_timesteps is None and t % 256 == 0:
-                self._check_lengths()
+        with self._streams:
+            while t != request.n_timesteps and self._live and not cancelled():
+                t += self._step(slot)
+                if request.n_timesteps is None and t % 256 == 0:
+                    self._check_lengths()
 
         running = self._rows if self._needed is None else self._rows[self._needed]
         self._can_go_on, self._unfinished = True, running.tolist()
@@ -98,12 +99,12 @@ class Rollout:
         observation = {}
         for key, values in self._observation.items():
             observation[key] = self._tensor(values)
-        with self._streams.drawing():
-            result = self._agent(unchecked(self._state), unchecked(observation), self._agent_info())
+        self._streams.begin_draws()
+        result = self._agent(unchecked(self._state), unchecked(observation), self._agent_info())
+        self._streams.advance()
         step, self._state = self._checks.step(result, n)
 
         self._observation, terminated, truncated, ended = self._envs.step(self._live, step)
-        self._streams.advance()
         self._returns += self._observation["reward"]
         self._lengths += _ONE
         for key, after in self._produced:
@@ -192,21 +193,25 @@ class Rollout:
         self._starting = False
         n, starts = len(self._live), self._observation["episode_start"]
         if np.count_nonzero(starts):
-            with self._streams.drawing(first=2**16):  # apart, so that no other row's noise shifts
-                initial = self._agent.initial_state(self._agent_info(), n)
+            self._streams.begin_draws(first=2**16)  # apart, so that no other row's noise shifts
+            initial = self._agent.initial_state(self._agent_info(), n)
             initial = self._checks.initial_state(initial, n)
             initial = {key: tensor.to(self._device) for key, tensor in initial.items()}
             self._state = reset_rows(self._state or initial, initial, self._tensor(starts))
-        new = self._unstarted[self._rows] if kept is None else self._unstarted[self._rows] & kept
-        if self._state and np.count_nonzero(new):
-            rows = self._rows[new]
-            self._unstarted[rows] = False
-            for key, tensor in self._state.items():
-                values = tensor.numpy(force=True)
-                if key not in self._first_state:
-                    shape = (len(self._unstarted), *values.shape[1:])
-                    self._first_state[key] = np.zeros(shape, values.dtype)
-                self._first_state[key][rows] = values[new]
+        if self._state and np.count_nonzero(self._unstarted):
+            new = self._unstarted[self._rows]
+            self._note_first_state(new if kept is None else new & kept)
+
+    def _note_first_state(self, new: Array) -> None:
+        """Keep the state of the live environments that start a row now: `new`, bool `[n]`."""
+        rows = self._rows[new]
+        self._unstarted[rows] = False
+        for key, tensor in self._state.items():
+            values = tensor.numpy(force=True)
+            if key not in self._first_state:
+                shape = (len(self._unstarted), *values.shape[1:])
+                self._first_state[key] = np.zeros(shape, values.dtype)
+            self._first_state[key][rows] = values[new]
 
     def _agent_info(self) -> DictTensor:
         """A new copy of the live rows' `agent_info`."""

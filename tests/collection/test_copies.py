@@ -31,6 +31,16 @@ def test_get_copies_images_into_the_batch_and_nowhere_else(whole_episodes):
     assert batch["_frame"][..., 3, 83, 83].equal(batch["_episode_length"].byte())
 
 
+def test_rows_of_unequal_length_stay_in_order_across_many_small_records():
+    lengths = torch.tensor([3000, 1, 4100, 2500])
+    with EpisodeBatcher(Does(), Counter, n_envs=3, n_workers=0) as batcher:
+        batch = batcher.collect(4, env_info={"length": lengths})
+    steps = torch.arange(1, 4101)
+    expected = torch.where(steps <= lengths[:, None], steps, 0)
+    assert batch["_episode_length"].equal(expected)
+    assert batch["_frame"][..., 1].equal(expected.float())
+
+
 class Replacing(Versioned):
     def forward(self, *inputs):
         self.buffer = self.buffer + 0

@@ -3,12 +3,13 @@
 import random
 
 import numpy as np
+import pytest
 import torch
 
 from batchers import EpisodeBatcher, SegmentBatcher
 from batchers.collection.seeds import Seeds
 from batchers.distributions import rand
-from tests.helpers import Does, counter
+from tests.helpers import Counting, Does, counter
 
 
 def test_the_callers_generators_are_left_alone_and_the_workers_are_seeded():
@@ -25,6 +26,28 @@ def test_the_callers_generators_are_left_alone_and_the_workers_are_seeded():
     batches, numbers = after(0, play)
     assert numbers == after(0, lambda: None)[1] and batches == after(1, play)[0]
     assert not batches[0]["noise"].equal(batches[1]["noise"])
+
+
+@pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64])
+def test_numpys_generator_keeps_its_spare_normal_whatever_its_kind(kind):
+    own, twin = np.random.get_bit_generator(), np.random.RandomState(kind(0))
+    np.random.set_bit_generator(kind(0))
+    try:
+        first = np.random.randn()  # normals are made in pairs
+        env = counter(on_step=lambda self, action: np.random.randn())
+        with EpisodeBatcher(Does(), env, n_workers=0) as batcher:
+            batcher.collect(1)
+        assert [first, *np.random.randn(3)] == twin.randn(4).tolist()
+    finally:
+        np.random.set_bit_generator(own)
+
+
+def test_an_environment_draws_from_torchs_generator_in_reset_and_in_step():
+    # Streams would refuse a draw that has no row for each environment.
+    env = counter(frame=lambda self: rand(7)[:2].numpy())
+    with SegmentBatcher(Counting(), env, n_envs=2, n_timesteps=6, n_workers=0) as batcher:
+        frames = torch.cat([batcher.collect()["frame"] for _ in range(2)])
+    assert frames.unique().numel() > 40
 
 
 def test_a_batcher_never_repeats_a_seed():
