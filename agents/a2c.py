@@ -77,11 +77,10 @@ def losses(agent: ActorCritic, batch: TemporalDictTensor, config: Config) -> dic
     target = advantage + out["value"].detach()
     if config.normalize_advantage:
         advantage = masked_normalize(advantage, mask)
-    log_prob, entropy = agent.log_prob_and_entropy(out, batch)
     return {
-        "policy_loss": policy_gradient_loss(log_prob, advantage, mask),
+        "policy_loss": policy_gradient_loss(agent.log_prob(out, batch), advantage, mask),
         "value_loss": value_loss(out["value"], target, mask),
-        "entropy_loss": entropy_loss(entropy, mask),
+        "entropy_loss": entropy_loss(agent.entropy(out), mask),
     }
 
 
@@ -103,7 +102,8 @@ def train(config: Config, progress: Progress | None = None, resume: bool = False
                 batch = batcher.collect().to(config.device)
                 terms = losses(agent, batch, config)
                 loss = terms["policy_loss"] + config.vf_coef * terms["value_loss"]
-                loss = loss + config.ent_coef * terms["entropy_loss"]
+                if config.ent_coef:
+                    loss = loss + config.ent_coef * terms["entropy_loss"]
 
                 optimizer.param_groups[0]["lr"] = config.learning_rate * run.remaining
                 descend(optimizer, loss, config.max_grad_norm)

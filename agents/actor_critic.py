@@ -1,7 +1,8 @@
 """A policy and a critic for any observation and action space, with or without memory."""
 
 import copy
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -103,24 +104,27 @@ class ActorCritic(Agent):
         """
         observe(batch, self)
 
-    def log_prob_and_entropy(
-        self, output: Mapping[str, Tensor], actions: Mapping[str, Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        """log π(a|s) and the policy's entropy, one per step, summed over the action's parts.
+    def log_prob(self, output: Mapping[str, Tensor], actions: Mapping[str, Tensor]) -> Tensor:
+        """log π(a|s), one per step, for the whole action.
 
         Args:
             output: what `replay` or `policy` returned.
             actions: the batch, which holds the actions that were taken.
         """
-        log_probs, entropies = zip(
-            *(h.score(output, actions[h.key]) for h in self.heads), strict=True
-        )
-        return sum(log_probs[1:], log_probs[0]), sum(entropies[1:], entropies[0])
+        return _total(head.log_prob(output, actions[head.key]) for head in self.heads)
+
+    def entropy(self, output: Mapping[str, Tensor]) -> Tensor:
+        """The entropy of the policy in `output`, one per step, for the whole action."""
+        return _total(head.entropy(output) for head in self.heads)
 
     def kl(self, old: Mapping[str, Tensor], new: Mapping[str, Tensor]) -> Tensor:
         """KL(old ‖ new) between the policies in two outputs, one per step, for the whole action."""
-        return torch.stack([head.kl(old, new) for head in self.heads]).sum(0)
+        return _total(head.kl(old, new) for head in self.heads)
 
     def _action_mask(self, observation: Mapping[str, Tensor]) -> Tensor | None:
         masked = self.maskable and "action_mask" in observation
         return observation["action_mask"] if masked else None
+
+
+def _total(parts: Iterable[Tensor]) -> Tensor:
+    return functools.reduce(torch.add, parts)

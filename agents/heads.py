@@ -1,7 +1,7 @@
 """From features to a distribution over one part of an action space.
 
 A head's `forward` gives the distribution's parameters, which an agent outputs. From those, `act`
-draws actions `[n, ...]`, `score` gives their log-probability and the entropy, and `kl` compares.
+draws actions `[n, ...]`, and `log_prob`, `entropy` and `kl` give one number per step.
 """
 
 import math
@@ -35,10 +35,12 @@ class ChoiceHead(nn.Module):
         impossible = np.arange(self.shape[-1]) >= counts[..., None]
         self.register_buffer("start", torch.as_tensor(start), persistent=False)
         self.register_buffer("impossible", torch.as_tensor(impossible), persistent=False)
-        self.padded = bool(impossible.any())
+        self.padded, self.shifted = bool(impossible.any()), bool(start.any())
 
     def forward(self, features: Tensor, action_mask: Tensor | None) -> dict[str, Tensor]:
-        logits = self.layer(features).view(-1, *self.shape)
+        logits = self.layer(features)
+        if len(self.shape) > 1:
+            logits = logits.view(-1, *self.shape)
         check_mask(action_mask, logits)
         if self.padded:
             logits = logits.masked_fill(self.impossible, torch.finfo(logits.dtype).min)
@@ -49,11 +51,15 @@ class ChoiceHead(nn.Module):
         self, output: Mapping[str, Tensor], stochastic: Tensor | None, action_mask: Tensor | None
     ) -> Tensor:
         policy = Categorical(logits=output[self.logits_key], action_mask=action_mask)
-        return _choose(policy, stochastic) + self.start
+        index = _choose(policy, stochastic)
+        return index + self.start if self.shifted else index
 
-    def score(self, output: Mapping[str, Tensor], action: Tensor) -> tuple[Tensor, Tensor]:
-        policy = Categorical(logits=output[self.logits_key])
-        return self._joint(policy.log_prob(action - self.start)), self._joint(policy.entropy())
+    def log_prob(self, output: Mapping[str, Tensor], action: Tensor) -> Tensor:
+        index = action - self.start if self.shifted else action
+        return self._joint(Categorical(logits=output[self.logits_key]).log_prob(index))
+
+    def entropy(self, output: Mapping[str, Tensor]) -> Tensor:
+        return self._joint(Categorical(logits=output[self.logits_key]).entropy())
 
     def kl(self, old: Mapping[str, Tensor], new: Mapping[str, Tensor]) -> Tensor:
         before, after = (Categorical(logits=output[self.logits_key]) for output in (old, new))
@@ -91,9 +97,12 @@ class GaussianHead(nn.Module):
     ) -> Tensor:
         return _choose(self._policy(output), stochastic).reshape(-1, *self.shape)
 
-    def score(self, output: Mapping[str, Tensor], action: Tensor) -> tuple[Tensor, Tensor]:
+    def log_prob(self, output: Mapping[str, Tensor], action: Tensor) -> Tensor:
         policy = self._policy(output)
-        return policy.log_prob(action.reshape(policy.mean.shape)), policy.entropy()
+        return policy.log_prob(action.reshape(policy.mean.shape))
+
+    def entropy(self, output: Mapping[str, Tensor]) -> Tensor:
+        return self._policy(output).entropy()
 
     def kl(self, old: Mapping[str, Tensor], new: Mapping[str, Tensor]) -> Tensor:
         return self._policy(old).kl(self._policy(new))

@@ -99,29 +99,35 @@ def with_targets(
     target = advantage + out["value"]
     if config.normalize_advantage:
         advantage = masked_normalize(advantage, batch.mask())
-    old_log_prob, _ = agent.log_prob_and_entropy(out, batch)
+    old_log_prob = agent.log_prob(out, batch)
     seen = {"frame", "episode_start", "action_mask", "action"}  # minibatches need copy no more
     batch = batch.select(key for key in batch if key.partition("/")[0] in seen)
     batch |= {"advantage": advantage, "target": target, "old_log_prob": old_log_prob}
     return batch if config.recurrent else batch.valid_steps()
 
 
-def losses(agent: ActorCritic, part: DictTensor, clip_range: float) -> dict[str, Tensor]:
-    """The terms of the loss before their weights, on some rows of `with_targets`, and the KL."""
+def losses(
+    agent: ActorCritic, part: DictTensor, clip_range: float, every_term: bool = True
+) -> dict[str, Tensor]:
+    """The terms of the loss before their weights, on some rows of `with_targets`.
+
+    With `every_term`, also the entropy's term, and the KL from the old policy.
+    """
     if isinstance(part, TemporalDictTensor):
         out, mask = dict(replay(agent, part)), part.mask()
     else:
         out, mask = agent.policy(part) | {"value": agent.values(part)}, None
-    old_log_prob = part["old_log_prob"]
-    log_prob, entropy = agent.log_prob_and_entropy(out, part)
-    return {
+    log_prob, old_log_prob = agent.log_prob(out, part), part["old_log_prob"]
+    terms = {
         "policy_loss": clipped_policy_loss(
             log_prob, old_log_prob, part["advantage"], mask, clip_range=clip_range
         ),
         "value_loss": value_loss(out["value"], part["target"], mask),
-        "entropy_loss": entropy_loss(entropy, mask),
-        "approx_kl": masked_mean((log_prob.detach() - old_log_prob) ** 2, mask) / 2,
     }
+    if every_term:
+        terms["entropy_loss"] = entropy_loss(agent.entropy(out), mask)
+        terms["approx_kl"] = masked_mean((log_prob.detach() - old_log_prob) ** 2, mask) / 2
+    return terms
 
 
 def train(config: Config, progress: Progress | None = None, resume: bool = False) -> Path:
@@ -157,11 +163,13 @@ def train(config: Config, progress: Progress | None = None, resume: bool = False
                 )
                 optimizer.param_groups[0]["lr"] = learning_rate
                 for part in minibatches(data, n_rows, config.n_epochs):
-                    terms = losses(agent, part, clip_range)
+                    terms = losses(agent, part, clip_range, every_term=config.ent_coef > 0)
                     loss = terms["policy_loss"] + config.vf_coef * terms["value_loss"]
                     if config.ent_coef:
                         loss = loss + config.ent_coef * terms["entropy_loss"]
                     descend(optimizer, loss, config.max_grad_norm)
+                with torch.no_grad(), torch.random.fork_rng(devices=[]):  # only for the log
+                    terms = losses(agent, data, clip_range)
 
                 agent.observe(batch)
                 batcher.update(actor.state_dict())

@@ -69,7 +69,7 @@ def losses(agent: ActorCritic, batch: TemporalDictTensor, config: Config) -> dic
     reward = config.reward_scale * batch["_reward"]
     returns = discounted_returns(batch, config.gamma, next_value=out.get("_value"), reward=reward)
     advantage = returns - out["value"] if config.baseline else returns
-    log_prob, entropy = agent.log_prob_and_entropy(out, batch)
+    log_prob, entropy = agent.log_prob(out, batch), agent.entropy(out)
     terms = {
         "policy_loss": policy_gradient_loss(
             log_prob, credits(batch, config.credit) * advantage, mask

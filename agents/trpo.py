@@ -84,11 +84,11 @@ def improve_policy(agent: ActorCritic, data: DictTensor, config: Config) -> floa
     """Take the step on what `with_targets` gave. Returns its KL divergence, or 0 for no step."""
     with torch.no_grad():
         old = agent.policy(data)
-        old_log_prob, _ = agent.log_prob_and_entropy(old, data)
+        old_log_prob = agent.log_prob(old, data)
 
     def loss_and_kl() -> tuple[Tensor, Tensor]:
         new = agent.policy(data)
-        log_prob, _ = agent.log_prob_and_entropy(new, data)
+        log_prob = agent.log_prob(new, data)
         return surrogate_loss(log_prob, old_log_prob, data["advantage"]), agent.kl(old, new).mean()
 
     weights = [*agent.actor.parameters(), *agent.heads.parameters()]

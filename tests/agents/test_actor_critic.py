@@ -68,7 +68,7 @@ def test_a_shuffled_minibatch_of_rows_replays_the_policy_that_acted(cell):
         batcher.reset(env_info={"length": [3, 9, 5]})
         _, batch = batcher.collect(), batcher.collect()
     data = ppo.with_targets(agent, batch, batch["_reward"], ppo.Config("", recurrent=True))
-    close(data["old_log_prob"], agent.log_prob_and_entropy(batch, batch)[0])
+    close(data["old_log_prob"], agent.log_prob(batch, batch))
     close(ppo.losses(agent, data[torch.tensor([2, 0])], 0.2)["approx_kl"], 0, 1e-10)
 
 

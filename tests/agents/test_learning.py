@@ -139,6 +139,13 @@ def test_ppos_schedules(anneal):
         close(start * shares, metrics[metrics["name"] == name]["value"].tolist())
 
 
+def test_ppo_logs_the_losses_of_the_whole_batch():
+    # An unchanged policy loses minus the mean advantage, which is 0 only over the whole batch.
+    metrics = read_runs(train("ppo", "tests/Aim-v0", steps=96, learning_rate=0))
+    for name in ("train/policy_loss", "train/approx_kl"):
+        close(torch.zeros(2), metrics[metrics["name"] == name]["value"].tolist())
+
+
 @pytest.mark.parametrize(
     ("algorithm", "space", "advice"),
     [

@@ -79,6 +79,13 @@ def test_ddpgs_policy_loss_leaves_the_critic_alone_and_its_critic_loss_the_polic
     assert reached(both) == {"c"}
 
 
+@pytest.mark.parametrize(("limit", "moved"), [(1.0, [-0.6, -0.8, 0]), (9.0, [-3, -4, 0])])
+def test_a_gradient_is_shortened_as_a_whole_and_never_lengthened(limit, moved):
+    a, b, unused = weights = [nn.Parameter(torch.zeros(())) for _ in range(3)]
+    descend(torch.optim.SGD(weights, lr=1.0), 3 * a + 4 * b, limit)
+    close(torch.stack([a, b, unused]), moved)
+
+
 def test_a_target_follows_by_its_share():
     network = nn.Linear(1, 1)
     target, before = target_of(network), network.weight.item()

@@ -113,7 +113,7 @@ def test_the_only_legal_action_is_chosen_with_certainty():
     out = replay(agent, batch, bootstrap=True)  # terminal successors have no legal action
     before_the_step = batch.select(key for key in batch if not key.startswith("_"))
     assert replay(agent, before_the_step)["logits"].equal(out["logits"])
-    log_prob, entropy = agent.log_prob_and_entropy(out, batch)
+    log_prob, entropy = agent.log_prob(out, batch), agent.entropy(out)
     (log_prob + entropy + out["value"] * out["_value"]).sum().backward()
     assert not log_prob.any() and all(p.grad.isfinite().all() for p in agent.parameters())
 
