@@ -13,6 +13,12 @@ from .peers import stable_baselines3, torchrl
 from .timing import interleaved, race
 from .training import train_ours, train_stable_baselines3
 
+OURS = {
+    "batchers": ours,
+    "batchers, two in flight": partial(ours, max_pending=2),
+    "batchers, in the caller": partial(ours, n_workers=0),
+}
+
 
 class Target(NamedTuple):
     """The rate of `ours`, over `scale` times that of the fastest contender called `peer`.
@@ -32,7 +38,7 @@ class Workload(NamedTuple):
     title: str
     contenders: dict
     targets: tuple[Target, ...] = ()
-    rounds: int = 15
+    rounds: int = 41
     measure: Callable = race
 
 
@@ -41,15 +47,14 @@ def on(task, contenders):
 
 
 def against_a_loop(title, task, loop=segment_loop):
-    contenders = {"batchers": ours, "batchers, in the caller": partial(ours, n_workers=0)}
-    return Workload(title, on(task, contenders | {"plain loop": loop}), (Target("plain loop", 1),))
+    return Workload(title, on(task, OURS | {"plain loop": loop}), (Target("plain loop", 1),))
 
 
 def training(algorithm, goal):
     trainers = {"batchers": train_ours, "Stable-Baselines3": train_stable_baselines3}
     targets = (Target("Stable-Baselines3", goal),)
     title = f"{algorithm.upper()} training"
-    return Workload(title, on(algorithm, trainers), targets, rounds=3, measure=interleaved)
+    return Workload(title, on(algorithm, trainers), targets, rounds=5, measure=interleaved)
 
 
 def ale_loop(n_threads=1, n_groups=1):
@@ -63,10 +68,7 @@ def sleepy(contender, n, **settings):
     return partial(contender, tasks.SLEEPY._replace(n_envs=n), n_workers=n, **settings)
 
 
-CARTPOLE = {
-    "batchers": ours,
-    "batchers, two in flight": partial(ours, max_pending=2),
-    "batchers, in the caller": partial(ours, n_workers=0),
+CARTPOLE = OURS | {
     "batchers, threads": partial(ours, backend="thread"),
     "ceiling": ceiling,
     "SyncVectorEnv loop": segment_loop,
@@ -84,14 +86,13 @@ PONG = {
 }
 NATIVE_PONG = {
     "batchers, VectorEnvs": partial(ours, tasks.NATIVE_PONG),
+    "batchers, VectorEnvs and two in flight": partial(ours, tasks.NATIVE_PONG, max_pending=2),
     "batchers, VectorEnvs and threads": partial(ours, tasks.NATIVE_PONG, backend="thread"),
     "ale-py loop, 1 torch thread": ale_loop(),
     "ale-py loop, 2 torch threads": ale_loop(n_threads=2),
     "ale-py loop, asynchronous": ale_loop(n_groups=2),
 }
-NATIVE_CARTPOLE = {
-    "batchers": ours,
-    "batchers, in the caller": partial(ours, n_workers=0),
+NATIVE_CARTPOLE = OURS | {
     "batchers, threads": partial(ours, backend="thread"),
     "ceiling": ceiling,
     "plain loop, 1 torch thread": segment_loop,
@@ -135,7 +136,7 @@ WORKLOADS = {
             Target("ale-py loop", 1),
             Target("ale-py loop", None, "batchers, VectorEnvs"),
         ),
-        rounds=11,
+        rounds=21,
     ),
     "native": Workload(
         "Native vector CartPole",
@@ -152,7 +153,7 @@ WORKLOADS = {
             *(Target("one worker", 0.85, f"batchers, {n} workers", scale=n) for n in WORKERS),
             Target("ceiling", None, "batchers, 32 workers"),
         ),
-        rounds=9,
+        rounds=15,
     ),
     "slow": Workload(
         "1.05 s of sleep",
