@@ -19,28 +19,16 @@ CASES = {
 }
 
 
-def memory(processes):
-    """Private and shared data, without the libraries' files, in megabytes."""
-    total = 0
-    for process in processes:
-        with open(f"/proc/{process.pid}/smaps_rollup") as file:
-            rows = [line.split() for line in file]
-        total += sum(int(row[1]) for row in rows if row[0] in ("Pss_Anon:", "Pss_Shmem:"))
-    return total / 1024
-
-
 class Workload:
     """An `update` and a `collect` on CartPole, with two workers."""
 
     def __init__(self, n_envs=16, n_timesteps=32, n_episodes=0, n_weights=1):
         self.agent, self.request = Policy(), [n_episodes] if n_episodes else []
         self.agent.register_buffer("ballast", torch.ones(n_weights))
-        before = set(psutil.Process().children(recursive=True))
         if n_episodes:
             self.batcher = EpisodeBatcher(self.agent, ENV, n_envs=n_envs, seed=0)
         else:
             self.batcher = SegmentBatcher(self.agent, ENV, n_envs=n_envs, n_timesteps=n_timesteps)
-        self.processes = set(psutil.Process().children(recursive=True)) - before
 
     def seconds(self):
         start = time.perf_counter()
@@ -49,18 +37,34 @@ class Workload:
         return time.perf_counter() - start
 
 
+def memory(**size):
+    """The workers' private and shared data, without the libraries' files, in megabytes.
+
+    No other batcher may be open, since it would share the process that forks the workers.
+    """
+    workload, total = Workload(**size), 0
+    with workload.batcher:
+        for _ in range(5):
+            workload.seconds()
+        for process in psutil.Process().children(recursive=True):
+            with open(f"/proc/{process.pid}/smaps_rollup") as file:
+                rows = [line.split() for line in file]
+            total += sum(int(row[1]) for row in rows if row[0] in ("Pss_Anon:", "Pss_Shmem:"))
+    return total / 1024
+
+
 def main():
     torch.set_num_threads(1)
     print("| Ten times the | From | Time | Ratio | Workers' memory |\n|---|---|---|---|---|")
     for name, (argument, size) in CASES.items():
         pair = [Workload(**{argument: n}) for n in (size, 10 * size)]
         times = [[workload.seconds() for workload in pair] for _ in range(9)][2:]
-        small, large = (1000 * statistics.median(column) for column in zip(*times, strict=True))
-        sizes = " to ".join(f"{memory(workload.processes):.0f}" for workload in pair)
-        cost = f"{small:.0f} to {large:.0f} ms | {large / small:.1f} | {sizes} MB"
-        print(f"| {name} | {size:,} | {cost} |")
         for workload in pair:
             workload.batcher.close()
+        small, large = (1000 * statistics.median(column) for column in zip(*times, strict=True))
+        sizes = " to ".join(f"{memory(**{argument: n}):.0f}" for n in (size, 10 * size))
+        cost = f"{small:.0f} to {large:.0f} ms | {large / small:.1f} | {sizes} MB"
+        print(f"| {name} | {size:,} | {cost} |")
 
 
 if __name__ == "__main__":
