@@ -1,5 +1,10 @@
-"""The public interface as lines of text. `python -m tests.interface` rewrites `interface.txt`."""
+"""The public interface as lines of text.
 
+`interface.txt` has the lines of every release, and no tool rewrites it. `python -m tests.interface`
+lists what has been added since in `interface_added.txt`.
+"""
+
+import ast
 import contextlib
 import dataclasses
 import importlib
@@ -19,7 +24,7 @@ from batchers import EpisodeBatcher, NStep, ReplayBuffer, SegmentBatcher, agents
 from batchers.agents.algorithms import ALGORITHMS
 from tests.helpers import ROOT, Counter, Counting, counter
 
-FILE = ROOT / "tests/interface.txt"
+RELEASED, ADDED = ROOT / "tests/interface.txt", ROOT / "tests/interface_added.txt"
 COMMANDS = [
     *(f"batchers {name}" for name in ("resume", "eval", "plot", "video")),
     *(f"batchers train {name}" for name in ALGORITHMS),
@@ -121,9 +126,59 @@ def flags():
 def interface():
     registered = (f"environment: {name}" for name in gym.registry if name.startswith("batchers/"))
     exercises = (f"exercise: {name}" for name in tutorials.EXERCISES)
-    return sorted({*names(), *keys(), *flags(), *registered, *exercises})
+    return {*names(), *keys(), *flags(), *registered, *exercises}
+
+
+def read(file):
+    return set(file.read_text("utf-8").splitlines())
+
+
+def allows(new, old):
+    """Whether the signature `new` takes every call that `old` took, with the same meaning."""
+    new, old = (ast.parse(f"def f{text}: pass").body[0].args for text in (new, old))
+    if (old.vararg and not new.vararg) or (old.kwarg and not new.kwarg):
+        return False
+    before, now = parameters(old), parameters(new)
+    used = []
+    for position, name, default in before:
+        same = [p for p in now if position in (None, p[0]) and name in (None, p[1])]
+        if not same or default not in (None, same[0][2]):
+            return False
+        used += same
+    for position, name, default in (p for p in now if p not in used):
+        captures = (old.vararg and position is not None) or (old.kwarg and name is not None)
+        if default is None or captures:
+            return False
+    # A keyword that has become positional would take the first of the *args.
+    return not old.vararg or len(new.posonlyargs + new.args) == len(old.posonlyargs + old.args)
+
+
+def parameters(arguments):
+    """Each one's position, keyword and default, or None for what it does not have."""
+    ordered = arguments.posonlyargs + arguments.args
+    defaults = [None] * (len(ordered) - len(arguments.defaults)) + arguments.defaults
+    return [
+        (
+            i if i < len(ordered) else None,
+            None if parameter in arguments.posonlyargs else parameter.arg,
+            default and ast.unparse(default),
+        )
+        for i, (parameter, default) in enumerate(
+            zip(ordered + arguments.kwonlyargs, defaults + arguments.kw_defaults, strict=True)
+        )
+    ]
+
+
+def broken(promised, present):
+    """The promised lines that `present` neither has nor extends."""
+    calls = (re.fullmatch(r"([\w.]+)(\(.*\))", line) for line in present)
+    signatures = {call[1]: call[2] for call in calls if call}
+    for line in sorted(promised - present):
+        name = line.partition("(")[0]
+        if name == line or not (name in signatures and allows(signatures[name], line[len(name) :])):
+            yield line
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    FILE.write_text("\n".join(interface()) + "\n", "utf-8")
+    ADDED.write_text("".join(f"{line}\n" for line in sorted(interface() - read(RELEASED))), "utf-8")
