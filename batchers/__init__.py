@@ -7,7 +7,6 @@ from .agent import Agent
 from .buffers.n_step import NStep
 from .buffers.replay_buffer import ReplayBuffer
 from .collection.episodes import EpisodeBatcher
-from .collection.messages import WorkerError
 from .collection.segments import SegmentBatcher
 from .data.dict_tensor import DictTensor
 from .data.temporal import TemporalDictTensor
@@ -16,6 +15,7 @@ from .environments.making import VectorEnvs, env_spaces
 from .environments.spaces import flatten_space
 from .logger import Logger, read_runs
 from .replaying import replay
+from .worker.messages import WorkerError
 
 __version__ = "0.1.0"
 __all__ = [

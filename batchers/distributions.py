@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .environments.spaces import Array
+from .data.arrays import Array
 from .streams import acting, acting_device, noise
 
 __all__ = ["Beta", "Categorical", "Gaussian", "rand", "randn"]

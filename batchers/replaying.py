@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .agent import Agent, reset_rows
+from .data import schema
 from .data.dict_tensor import DictTensor, unchecked
 from .data.temporal import TemporalDictTensor
 
@@ -36,7 +37,7 @@ def replay(
     def observe(sources: Mapping[str, str]) -> Tensors:
         return {key: trajectories[source][row, t] for key, source in sources.items()}
 
-    keys = [key for key in trajectories if _is_observed(key, trajectories)]
+    keys = [key for key in trajectories if schema.is_observed(key, trajectories)]
     observation = observe({key: key for key in keys})
     initial = dict(agent.initial_state(agent_info.clone(), trajectories.n_elems()))
     states_after: list[Tensors] = []
@@ -52,7 +53,8 @@ def replay(
         outputs, _ = _step(agent, {}, observation, agent_info[row])
 
     if bootstrap:
-        successor = observe({k: _successor(k, trajectories) for k in keys if k != "episode_start"})
+        changing = [key for key in keys if key != "episode_start"]
+        successor = observe({key: schema.successor(key, trajectories) for key in changing})
         successor = {key: value.to(observation[key].dtype) for key, value in successor.items()}
         successor["episode_start"] = torch.zeros_like(row, dtype=torch.bool)
         with torch.no_grad():
@@ -100,7 +102,7 @@ def _step(
     agent: Agent, state: Tensors, observation: Tensors, agent_info: DictTensor
 ) -> tuple[Tensors, Tensors]:
     output, next_state = agent(unchecked(state), unchecked(observation), agent_info)
-    kept = {key: value for key, value in output.items() if key.partition("/")[0] != "action"}
+    kept = {key: value for key, value in output.items() if not schema.is_action(key)}
     n = len(next(iter(observation.values())))
     for key, value in kept.items():
         if value.shape[:1] != (n,):
@@ -114,20 +116,6 @@ def _step(
 
 def _join(steps: list[Tensors]) -> Tensors:
     return {key: torch.cat([step[key] for step in steps]) for key in (steps[0] if steps else ())}
-
-
-def _is_observed(key: str, trajectories: TemporalDictTensor) -> bool:
-    """Whether the agent saw `key`. Entries of `info_keys` are known by their `_key` twin."""
-    always = key.partition("/")[0] in ("frame", "reward", "last_action", "episode_start")
-    always = always or key == "action_mask"  # without it, an agent would go on, with wrong results
-    return always or f"_{key}" in trajectories
-
-
-def _successor(key: str, trajectories: TemporalDictTensor) -> str:
-    """The key that holds what `key` became after the step."""
-    if key.startswith("last_action") and f"_{key}" not in trajectories:
-        return key.removeprefix("last_")  # only a Box action can differ from what was received
-    return f"_{key}"
 
 
 def _stored_state(trajectories: TemporalDictTensor, initial: Tensors) -> Tensors:
@@ -166,7 +154,7 @@ def _check_batch(trajectories: TemporalDictTensor, bootstrap: bool) -> None:
             'agent\'s network on "frame" and "_frame" yourself.'
         )
     for needed in ("frame", "_frame") if bootstrap else ("frame",):
-        if not any(key.partition("/")[0] == needed for key in trajectories):
+        if not any(schema.family(key) == needed for key in trajectories):
             raise ValueError(f'The batch has no "{needed}", only {list(trajectories)}. Keep it.')
     if not trajectories.lengths.any():
         raise ValueError("The batch has no step to replay. Skip it when lengths.sum() is 0.")

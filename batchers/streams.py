@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .environments.spaces import Array
+from .data.arrays import Array
 
 Kind = Literal["uniform", "normal", "gumbel"]
 

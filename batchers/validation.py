@@ -1,4 +1,4 @@
-"""Checks the counts and rates that callers give."""
+"""Checks the counts, rates and devices that callers give."""
 
 import numbers
 from typing import Any
@@ -24,3 +24,15 @@ def fraction(name: str, value: float) -> float:
     if not 0 <= value <= 1:
         raise ValueError(f"{name} is {value}. Give a number from 0 to 1.")
     return float(value)
+
+
+def require_device(device: torch.device) -> None:
+    """Refuse a device that this machine lacks. Counting GPUs opens no context on them."""
+    if device.type == "cpu":
+        return
+    count = getattr(getattr(torch, device.type, None), "device_count", lambda: 0)()
+    if (device.index or 0) >= count:
+        raise ValueError(
+            f'device is "{device}", but torch {torch.__version__} finds {count} {device.type} '
+            'devices here. Use device="cpu", or check the driver and the build of torch.'
+        )

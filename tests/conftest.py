@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from batchers.backends import launching
+from batchers.backends.process import launching
 
 
 class KeepsTheUsualServer(weakref.WeakValueDictionary):

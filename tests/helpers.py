@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from batchers import Agent, EpisodeBatcher, TemporalDictTensor
-from batchers.backends import launching
+from batchers.backends.process import launching
 from batchers.distributions import Categorical
 
 ROOT = Path(__file__).parent.parent

@@ -78,3 +78,45 @@ def test_a_folder_imports_only_what_it_may(folder):
 )
 def test_a_forbidden_import_is_found(code, path):
     assert len(list(violations(code, path))) == 1
+
+
+# The library's layers, from the bottom up. "" stands for the modules directly in `batchers/`.
+LAYERS = ["data", "", "buffers", "environments", "worker", "backends", "collection"]
+
+
+def upward_imports(code, path):
+    """The imports by which a file of the library, such as "worker/slot.py", leaves its layers."""
+    *folders, _ = path.split("/")
+    own = folders[0] if folders else ""
+    allowed = {"data", own} if own == "environments" else LAYERS[: LAYERS.index(own) + 1]
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.ImportFrom) and node.level > len(folders):
+            for name in [node.module] if node.module else [alias.name for alias in node.names]:
+                top = name.partition(".")[0]
+                if (top if top in LAYERS else "") not in allowed:
+                    yield ast.unparse(node)
+
+
+def test_no_layer_of_the_library_imports_a_higher_one():
+    library = ROOT / "batchers"
+    files = set(library.rglob("*.py")) - {library / "__init__.py", library / "__main__.py"}
+    found = {
+        (file.name, line)
+        for file in files
+        for line in upward_imports(code_of(file), file.relative_to(library).as_posix())
+    }
+    assert files and not found
+
+
+@pytest.mark.parametrize(
+    ("code", "path"),
+    [
+        ("from ..streams import noise", "data/x.py"),
+        ("from .environments.spaces import Leaf", "x.py"),
+        ("from ..memory import free_memory", "environments/x.py"),
+        ("from .. import backends", "worker/x.py"),
+        ("from ...collection.dispatcher import Job", "backends/process/x.py"),
+    ],
+)
+def test_an_upward_import_is_found(code, path):
+    assert len(list(upward_imports(code, path))) == 1

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from ..collection.messages import Memory, Message, Request, Setup
+from ..worker.messages import Memory, Message, Request, Setup
 from .caller import CallerBackend
-from .cluster import RayBackend
-from .process import ProcessBackend
+from .process.backend import ProcessBackend
+from .ray.backend import RayBackend
 from .thread import ThreadBackend
 
 

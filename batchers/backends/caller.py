@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ..collection.messages import Message, Request, Setup
-from ..collection.worker import Worker, seed_global_generators
 from ..interrupts import uninterrupted
+from ..worker.messages import Message, Request, Setup
+from ..worker.worker import Worker, seed_global_generators
 from .local_memory import LocalMemory
 
 T = TypeVar("T")

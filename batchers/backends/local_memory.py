@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..environments.spaces import Array
+from ..data.arrays import Array
 
 
 class LocalMemory:

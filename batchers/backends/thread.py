@@ -8,9 +8,9 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 
-from ..collection.messages import Message, Request, Setup
-from ..collection.weights import copy_agent
-from ..collection.worker import Worker
+from ..worker.messages import Message, Request, Setup
+from ..worker.weights import copy_agent
+from ..worker.worker import Worker
 from .inbox import Inbox
 from .local_memory import LocalMemory
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..data.dict_tensor import DictTensor, unchecked
+from ..data.schema import is_produced
 from ..data.temporal import TemporalDictTensor
 from ..validation import fraction, whole_number
 
@@ -64,7 +65,7 @@ class NStep:
 
         ready = (horizon == self.n) | closed[last] | everything
         first, last = ready.nonzero()[:, 0], last[ready]
-        result = {k: v[last if k.startswith("_") else first] for k, v in steps.items()}
+        result = {k: v[last if is_produced(k) else first] for k, v in steps.items()}
         del result["_stream"]
         result["_reward"] = total[first]
         discount = self.gamma ** horizon[first].to(total.dtype)

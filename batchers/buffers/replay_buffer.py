@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.arrays import Arrays
 from ..data.dict_tensor import DictTensor, unchecked
 from ..data.temporal import TemporalDictTensor
-from ..environments.spaces import Arrays
 from ..interrupts import uninterrupted
 from ..memory import require_memory
 from ..validation import fraction, whole_number

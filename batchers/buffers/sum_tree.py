@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..environments.spaces import Array
+from ..data.arrays import Array
 
 _WIDTH = 32  # children per node: NumPy pays per call, so a few wide levels beat many narrow ones
 

@@ -1,1 +1,1 @@
-"""The way from `execute` to `env.step` and back: batcher, dispatcher, worker, rollout, slot."""
+"""The caller's side: the batchers, which send requests and make batches of the replies."""

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..environments.spaces import Arrays
+from ..data.arrays import Arrays
+from ..data.schema import is_action, is_reserved
 from ..validation import whole_number
-from .checks import RESERVED
 
 Info = Mapping[str, Any]
 
@@ -24,25 +24,13 @@ def parsed_device(device: Any) -> torch.device:
         ) from None
 
 
-def require_device(device: torch.device) -> None:
-    """Refuse a device that this machine lacks. Counting GPUs opens no context on them."""
-    if device.type == "cpu":
-        return
-    count = getattr(getattr(torch, device.type, None), "device_count", lambda: 0)()
-    if (device.index or 0) >= count:
-        raise ValueError(
-            f'device is "{device}", but torch {torch.__version__} finds {count} {device.type} '
-            'devices here. Use device="cpu", or check the driver and the build of torch.'
-        )
-
-
 def checked_info_keys(keys: Iterable[str]) -> tuple[str, ...]:
     """`info_keys` as a tuple of names that a batch has room for."""
     names = tuple(dict.fromkeys([keys] if isinstance(keys, str) else keys))
     for key in names:
         if not isinstance(key, str) or not key:
             raise TypeError(f'info_keys holds {key!r}. Give names, such as ("action_mask",).')
-        if key.partition("/")[0] in {*RESERVED, "action", "row"} or key.startswith("_"):
+        if is_reserved(key) or is_action(key):
             raise ValueError(
                 f'info_keys holds "{key}", a name that a batch reserves for itself. Copy that '
                 "entry to another name in a gymnasium.Wrapper, and ask for that."

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..data.arrays import Array, Arrays, opaque, wider
+from ..data.schema import Schema, batch_dtype
 from ..data.temporal import TemporalDictTensor, unchecked_batch
-from ..environments.infos import wider
-from ..environments.spaces import Array, Arrays
 from ..memory import require_memory
+from ..worker.messages import Memory, WorkerError
+from ..worker.slot import read_slot
 from .dispatcher import Job
-from .messages import Layout, Memory, WorkerError
-from .slot import opaque, read_slot
 
 _UNCHECKED = 2**26  # bytes; below this, asking the system what is free would slow `get` down
 _SMALL = 256  # bytes; sorting records up to this size takes less time than it saves
@@ -26,27 +26,27 @@ Columns = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]  # the shape and dtyp
 def assemble(job: Job, slots: Sequence[Sequence[Memory]]) -> TemporalDictTensor:
     """The batch of a job that every worker has answered. Rows without a step are left out."""
     tables = {
-        worker: read_slot(slots[worker][job.requests[worker].slot], reply.layout, reply.n_steps)
+        worker: read_slot(slots[worker][job.requests[worker].slot], reply.schema, reply.n_steps)
         for worker, reply in sorted(job.replies.items())
-        if reply.layout
+        if reply.schema.outputs  # or it has never taken a step
     }
     lengths = np.zeros(sum(map(len, job.rows.values())), np.int64)
     for worker, table in tables.items():
-        lengths[job.rows[worker]] = np.bincount(table["_row"], minlength=len(job.rows[worker]))
+        lengths[job.rows[worker]] = np.bincount(table["row"], minlength=len(job.rows[worker]))
     kept = lengths.nonzero()[0]
 
     dense = all(reply.lockstep for reply in job.replies.values())
-    columns = _columns(tuple(job.replies[worker].layout for worker in tables))
+    columns = _columns(tuple(job.replies[worker].schema for worker in tables))
     batch = _allocate(columns, len(kept), int(lengths.max()), dense)
     state: Arrays = {}
     for worker, table in tables.items():
-        rows = job.rows[worker]
+        rows, named = job.rows[worker], table.view(batch_dtype(job.replies[worker].schema))
         if dense:  # the table is [T, rows], and those rows are neighbours
-            steps, span = table.reshape(-1, len(rows)).T, slice(rows[0], rows[-1] + 1)
+            steps, span = named.reshape(-1, len(rows)).T, slice(rows[0], rows[-1] + 1)
             for key, array in batch.items():
                 array[span] = steps[key]
         elif len(table):
-            _scatter(table, batch, np.searchsorted(kept, rows), lengths[rows])
+            _scatter(named, table["row"], batch, np.searchsorted(kept, rows), lengths[rows])
         for key, values in job.replies[worker].first_state.items():
             if key not in state:
                 state[key] = np.zeros((len(lengths), *values.shape[1:]), values.dtype)
@@ -63,13 +63,13 @@ def assemble(job: Job, slots: Sequence[Sequence[Memory]]) -> TemporalDictTensor:
     )
 
 
-def _scatter(table: Array, batch: Arrays, rows: Array, lengths: Array) -> None:
+def _scatter(table: Array, row: Array, batch: Arrays, rows: Array, lengths: Array) -> None:
     """Copy a worker's records, whose i-th row has `lengths[i]` steps, to `rows[i]` of the batch."""
     # Where the records go in a flat [B * T] batch, once they are sorted by row.
     firsts = rows * batch["_reward"].shape[1] - (np.cumsum(lengths) - lengths)
     places = np.repeat(firsts, lengths) + np.arange(len(table))
     # NumPy sorts integers of up to 16 bits in linear time.
-    order = np.argsort(table["_row"].astype(np.min_scalar_type(len(rows))), kind="stable")
+    order = np.argsort(row.astype(np.min_scalar_type(len(rows))), kind="stable")
     if table.itemsize > _SMALL:
         places[order] = places.copy()
         _place(table, batch, places)
@@ -89,26 +89,23 @@ def _place(records: Array, batch: Arrays, places: Array) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def _columns(layouts: tuple[Layout, ...]) -> Columns:
-    """The columns of a batch, from those of its workers' slots."""
+def _columns(schemas: tuple[Schema, ...]) -> Columns:
+    """The columns of a batch, from the schemas of its workers."""
     columns: Columns = {}
-    for layout in layouts:
-        for key in {entry[0] for entry in layout} ^ {entry[0] for entry in layouts[0]}:
+    for schema in schemas:
+        fields: Any = batch_dtype(schema).fields
+        for key in sorted(columns.keys() ^ fields.keys(), key=len) if columns else ():
             raise WorkerError(f'Only some workers gave "{key}". Return the same keys in each.')
-        for key, name, found in layout:
-            shape, dtype = columns.setdefault(key, (found, np.dtype(name)))
-            if found != shape:
+        for key, (field, _) in fields.items():
+            shape, dtype = columns.setdefault(key, (field.shape, field.base))
+            if field.shape != shape:
                 raise WorkerError(
-                    f'"{key}" has shape {list(shape)} in one worker and {list(found)} '
+                    f'"{key}" has shape {list(shape)} in one worker and {list(field.shape)} '
                     "in another. Give it one shape; if it is an info key, at every reset too."
                 )
-            columns[key] = shape, wider(dtype, np.dtype(name))
-    for key, (shape, dtype) in columns.items():  # an info key may have become a float halfway
-        if f"_{key}" in columns and dtype != columns[f"_{key}"][1]:
-            columns[key] = columns[f"_{key}"] = shape, wider(dtype, columns[f"_{key}"][1])
+            columns[key] = shape, wider(dtype, field.base)
     if columns:
-        del columns["_row"]
-        columns["_episode_return"] = (), np.dtype(np.float32)  # summed in float64
+        columns["_episode_return"] = (), np.dtype(np.float32)
     return columns
 
 

@@ -13,19 +13,20 @@ from torch import Tensor
 
 from ..agent import Agent
 from ..backends import open_backend
+from ..data.arrays import Array, Arrays
 from ..data.temporal import TemporalDictTensor
 from ..environments.making import EnvMaker, EnvSource
-from ..environments.spaces import Array, Arrays, leaves
+from ..environments.spaces import leaves
 from ..interrupts import uninterrupted
 from ..memory import require_memory
-from ..validation import whole_number
-from .arguments import checked_info_keys, parsed_device, require_device
+from ..validation import require_device, whole_number
+from ..worker.messages import Request, Setup
+from ..worker.weights import WeightLayout, copy_agent
+from .arguments import checked_info_keys, parsed_device
 from .assembly import assemble
 from .dispatcher import Dispatcher, Job
-from .messages import Request, Setup
 from .notices import Notices
 from .seeds import Seeds
-from .weights import WeightLayout, copy_agent
 
 if TYPE_CHECKING:
     from typing_extensions import Self

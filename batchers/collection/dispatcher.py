@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ..backends import Backend
+from ..data.arrays import Array, Arrays
 from ..environments.making import check_same_spaces
-from ..environments.spaces import Array, Arrays
 from ..interrupts import uninterrupted
-from .messages import Failure, Message, Ready, Reply, Request, Setup, WorkerError
+from ..worker.messages import Failure, Message, Ready, Reply, Request, Setup, WorkerError
 
 START_LIMIT = 600.0  # seconds for the workers to make their environments
 

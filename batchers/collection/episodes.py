@@ -6,14 +6,14 @@ import numpy as np
 import torch
 
 from ..agent import Agent
+from ..data.arrays import Arrays
 from ..data.temporal import TemporalDictTensor
 from ..environments.making import EnvSource
-from ..environments.spaces import Arrays
 from ..interrupts import uninterrupted
 from ..validation import whole_number
+from ..worker.messages import Request
 from .arguments import Info, checked_seeds, per_row
 from .batcher import Batcher
-from .messages import Request
 
 
 class EpisodeBatcher(Batcher):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from gymnasium import Space, spaces
 
 from ..data.temporal import TemporalDictTensor
-from .messages import Reply
+from ..worker.messages import Reply
 
 
 class Notices:

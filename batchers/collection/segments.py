@@ -6,15 +6,15 @@ import numpy as np
 import torch
 
 from ..agent import Agent
+from ..data.arrays import Arrays
 from ..data.temporal import TemporalDictTensor
 from ..environments.making import EnvSource
-from ..environments.spaces import Arrays
 from ..interrupts import uninterrupted
 from ..validation import whole_number
+from ..worker.messages import Request
 from .arguments import Info, per_row
 from .batcher import Batcher
 from .dispatcher import Job
-from .messages import Request
 
 
 class SegmentBatcher(Batcher):

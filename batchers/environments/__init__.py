@@ -1,1 +1,1 @@
-"""Gymnasium environments, and their values as arrays."""
+"""Simulators: Gymnasium environments behind one batched interface, with values as arrays."""

@@ -5,7 +5,9 @@ from typing import Any, NoReturn
 import numpy as np
 from gymnasium import spaces
 
-from .spaces import Array, Arrays, Leaf, leaves, nest
+from ..data.arrays import Array, Arrays
+from ..data.schema import received
+from .spaces import Leaf, leaves, nest
 
 
 class Actions:
@@ -14,14 +16,12 @@ class Actions:
     def __init__(self, space: spaces.Space[Any]) -> None:
         self.space = space
         self.leaves = leaves(space, "action")
-        self._parts = [(leaf, f"last_{leaf.key}", *_bounds(leaf.space)) for leaf in self.leaves]
+        self._parts = [(leaf, received(leaf.key), *_bounds(leaf.space)) for leaf in self.leaves]
+        boxes = (leaf for leaf in self.leaves if isinstance(leaf.space, spaces.Box))
+        self.clipped = tuple(received(leaf.key) for leaf in boxes)
 
-    def none(self, n: int) -> Arrays:
-        """The `last_action` of n episodes that have not taken a step: zeros."""
-        return {name: np.zeros((n, *leaf.shape), leaf.dtype) for leaf, name, _, _ in self._parts}
-
-    def convert(self, output: Arrays, received: Arrays) -> list[Any]:
-        """One action per environment, each a copy. Also puts them in `received` as `last_action`.
+    def convert(self, output: Arrays, after: Arrays) -> list[Any]:
+        """One action per environment, each a copy. Also writes them in `after` as `last_action`.
 
         Shapes and dtypes are taken to be right: `AgentChecks` has seen them.
         """
@@ -32,20 +32,22 @@ class Actions:
                 values = action.tolist() if action.dtype != bool else action.astype(int).tolist()
                 if min(values) < low or max(values) > high:
                     _refuse(leaf, action, (action < low) | (action > high))
-                received[name] = action.astype(leaf.dtype)
+                after[name][...] = action
             else:
-                clipped = received[name] = _clipped(leaf, action, low, high)
+                after[name][...] = clipped = _clipped(leaf, action, low, high)
                 values = [clipped[i, ...].copy() for i in range(len(clipped))]
             columns.append(values)
         if self.leaves[0].path:
             return [nest(self.space, iter(row)) for row in zip(*columns, strict=True)]
         return columns[0]
 
-    def convert_batch(self, output: Arrays, received: Arrays) -> Any:
+    def convert_batch(self, output: Arrays, after: Arrays) -> Any:
         """The same for a vector environment: one action of the batched space."""
+        parts = []
         for leaf, name, low, high in self._parts:
-            received[name] = _clipped(leaf, output[leaf.key], np.asarray(low), np.asarray(high))
-        return nest(self.space, (received[name].copy() for _, name, _, _ in self._parts))
+            parts.append(_clipped(leaf, output[leaf.key], np.asarray(low), np.asarray(high)))
+            after[name][...] = parts[-1]
+        return nest(self.space, iter(parts))
 
 
 def _clipped(leaf: Leaf, action: Array, low: Array, high: Array) -> Array:

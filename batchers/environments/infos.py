@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .spaces import Array, Arrays, fits
+from ..data.arrays import Array, Arrays, fits, wider
 
 
 class Infos:
@@ -18,31 +18,34 @@ class Infos:
         self.unreadable: set[str] = set()  # those that have held something else, such as text
         self._like: Arrays = {}
 
-    def settle(self, arrays: Arrays, n: int) -> None:
+    def report(self) -> tuple[set[str], set[str], set[str]] | None:
+        """The keys that were seen, filled and unreadable, if any key was asked for."""
+        return (self.seen, self.filled, self.unreadable) if self.keys else None
+
+    def settle(self, arrays: Arrays, n: int) -> Arrays:
         """Give `arrays` each key `[n, ...]` in its present dtype. An unknown key is a float32."""
         for key in self.keys:
             self._like.setdefault(key, np.zeros((), np.float32))
             self._column(key, arrays, n)
+        return arrays
 
     def write(self, info: Mapping[str, Any], arrays: Arrays, row: int, n: int) -> None:
-        """Copy one info dict into `row` of `arrays`, which has n rows. What is missing is zero."""
+        """Copy one info dict into `row` of `arrays`, which has n rows and starts as zeros."""
         self.seen.update(map(str, info))
         for key in self.keys:
             value = self._read(key, info.get(key))
             if value is not None:
                 self._admit(key, value, value.shape)
                 self._column(key, arrays, n)[row] = value
-            elif key in arrays:
-                arrays[key][row] = 0
 
-    def write_batch(self, info: Mapping[str, Any], arrays: Arrays, n: int) -> None:
-        """Put new arrays `[n, ...]` in `arrays`, from a vector environment's info dict.
+    def read_batch(self, info: Mapping[str, Any], n: int) -> Arrays:
+        """New arrays `[n, ...]` from a vector environment's info dict.
 
         There, `info[k]` has n entries, and `info["_k"]`, if present, says which of them count.
         """
         self.seen.update(name for name in map(str, info) if not name.startswith("_"))
+        arrays: Arrays = {}
         for key in self.keys:
-            arrays.pop(key, None)
             values, given = info.get(key), info.get(f"_{key}", slice(None))
             if isinstance(values, np.ndarray) and values.dtype == object:  # lists, text or None
                 for row in np.arange(n)[given]:
@@ -57,7 +60,7 @@ class Infos:
                     )
                 self._admit(key, values[given], values.shape[1:])
                 self._column(key, arrays, n)[given] = values[given]
-        self.settle(arrays, n)
+        return self.settle(arrays, n)
 
     def _admit(self, key: str, values: Array, shape: tuple[int, ...]) -> None:
         """Check that `key` keeps its `shape`, and widen its dtype if `values` need that."""
@@ -93,10 +96,3 @@ class Infos:
         self.filled.add(key)
         from_python = array.dtype == np.float64 and not hasattr(value, "dtype")
         return array.astype(np.float32) if from_python else array
-
-
-def wider(a: np.dtype[Any], b: np.dtype[Any]) -> np.dtype[Any]:
-    """The dtype for a key that has held both: as in torch, a float wins over any integer."""
-    if (a.kind == "f") != (b.kind == "f"):
-        return a if a.kind == "f" else b
-    return np.promote_types(a, b)

@@ -5,10 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
-Arrays = dict[str, Array]
+from ..data.arrays import Arrays, fits
 
 _FIXED_SHAPE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -77,23 +75,13 @@ def write_frame(frame: Any, parts: list[Leaf], arrays: Arrays, row: int | slice)
         arrays[key][row] = value
 
 
-def fits(value: Array, dtype: np.dtype[Any]) -> bool:
-    """Whether `value` can be stored as `dtype`, losing at most the last digits of a float."""
-    if value.dtype.kind not in "biuf":
-        return False
-    if value.dtype == dtype or dtype.kind == "f":
-        return True
-    with np.errstate(invalid="ignore"):
-        return bool((value.astype(dtype) == value).all())
-
-
 def _walk(space: spaces.Space[Any], key: str, path: tuple[Any, ...]) -> Iterator[Leaf]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
         for index, part in parts:
             yield from _walk(part, f"{key}/{index}", (*path, index))
     elif isinstance(space, _FIXED_SHAPE):
-        # By name, it is NumPy's own object even after pickling: `EnvList.step` compares with `is`.
+        # By name, it is NumPy's own object even after pickling: `single.py` compares with `is`.
         dtype = np.dtype(np.dtype(space.dtype).name)
         yield Leaf(key, path, space, tuple(map(int, space.shape or ())), dtype)
     else:

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.classic_control import CartPoleEnv
 
-from .spaces import Array
+from ..data.arrays import Array
 
 Step = tuple[Array, float, bool, bool, dict[str, Any]]
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from batchers import EpisodeBatcher, SegmentBatcher, WorkerError
-from batchers.backends import cluster as ray_backend
+from batchers.backends.ray import backend as ray_backend
 from tests.helpers import Counter, Does, Versioned, counter, script
 
 from .conftest import NODE

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from batchers import EpisodeBatcher, SegmentBatcher, WorkerError
-from batchers.backends import launching
+from batchers.backends.process import launching
 from batchers.collection import dispatcher
 from tests.helpers import (
     Counter,
@@ -124,7 +124,7 @@ def test_an_interrupted_get_can_be_called_again_and_starts_new_episodes():
 
 BUSY = """
     import psutil
-    from batchers.backends import launching
+    from batchers.backends.process import launching
     launching.FORK = {fork}
     env = counter(on_step=lambda self, action: time.sleep(0.2))
     batcher = SegmentBatcher(Does(), env, n_envs=2, n_timesteps=10**4)

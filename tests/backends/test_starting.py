@@ -15,7 +15,7 @@ import torch
 from nbclient import NotebookClient
 
 from batchers import EpisodeBatcher, WorkerError
-from batchers.backends import launching
+from batchers.backends.process import launching
 from tests.helpers import Counter, Does, Versioned, linux, nothing_left, output_of, pids, posix
 
 

@@ -10,8 +10,8 @@ from concurrent.futures import Future
 import pytest
 
 from batchers import EpisodeBatcher, SegmentBatcher, WorkerError
-from batchers.backends import cluster
 from batchers.backends.inbox import Inbox
+from batchers.backends.ray import backend as cluster
 from tests.helpers import Counter, Does, Versioned
 
 from . import isolation

@@ -6,11 +6,10 @@ from typing import NamedTuple, Protocol
 import torch
 
 from ..agent import Agent
+from ..data.arrays import Array, Arrays
+from ..data.schema import Schema
 from ..environments.making import EnvMaker, Spaces
-from ..environments.spaces import Array, Arrays
 from .weights import WeightLayout
-
-Layout = tuple[tuple[str, str, tuple[int, ...]], ...]  # each column's key, dtype and shape
 
 
 class WorkerError(RuntimeError):
@@ -64,7 +63,7 @@ class Reply(NamedTuple):
     """A request was played, and its steps are in its slot."""
 
     id: int
-    layout: Layout
+    schema: Schema
     n_steps: int
     lockstep: bool  # whether every row took every step
     first_state: Arrays  # the agent's state before each row's first step

@@ -10,8 +10,8 @@ import tempfile
 
 import numpy as np
 
-from ..environments.spaces import Array
-from ..memory import free_memory
+from ...data.arrays import Array
+from ...memory import free_memory
 
 
 class SharedMemory:

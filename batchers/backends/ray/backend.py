@@ -10,11 +10,11 @@ from concurrent.futures import Future
 from types import ModuleType
 from typing import Any
 
-from ..collection.messages import Failure, Message, Request, Setup, WorkerError
+from ...worker.messages import Failure, Message, Request, Setup, WorkerError
+from ..inbox import Inbox
+from ..local_memory import LocalMemory
+from ..pickling import own_part, pickle_setup
 from .actor import Answer, RolloutActor
-from .inbox import Inbox
-from .local_memory import LocalMemory
-from .pickling import own_part, pickle_setup
 
 PLACEMENT_WARNING = 20.0  # seconds that an actor may wait for room on the cluster, before a warning
 PLACEMENT_LIMIT = 500.0  # and before an error. An autoscaler takes minutes to add a node.

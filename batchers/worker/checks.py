@@ -5,13 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..environments.spaces import Arrays, Leaf
-
-# A batch has these keys already, with or without a leading underscore.
-RESERVED = frozenset(
-    {"frame", "reward", "last_action", "episode_start"}
-    | {"terminated", "truncated", "done", "episode_return", "episode_length"}
-)
+from ..data.arrays import Arrays
+from ..data.schema import RESERVED, is_reserved
+from ..environments.spaces import Leaf
 
 
 class AgentChecks:
@@ -83,8 +79,7 @@ class AgentChecks:
 
     def _check_names(self, output: Mapping[str, Tensor]) -> None:
         for key in output:
-            taken = key.partition("/")[0] in RESERVED or key in self._info_keys
-            if taken or key.startswith("_") or not key:
+            if is_reserved(key) or key in self._info_keys:
                 raise ValueError(
                     f'The output name "{key}" is reserved, as are {sorted(RESERVED)}, the '
                     'info_keys, and names that start with "_". Call it something else.'

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..agent import Agent
-from ..environments.spaces import Array
+from ..data.arrays import Array
 
 
 class WeightLayout:

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..environments.env_list import EnvList
-from ..environments.env_vector import EnvVector
-from .arguments import require_device
+from ..environments.single import SingleSimulator
+from ..environments.vector import VectorSimulator
+from ..validation import require_device
 from .messages import Failure, Memory, Ready, Reply, Request, Setup
 from .rollout import Rollout
 from .slot import Slot
-from .weights import weight_loader
 
 
 def seed_global_generators(seed: Sequence[int], device: torch.device | None = None) -> None:
@@ -36,8 +35,8 @@ class Worker:
     def __init__(self, setup: Setup, weights: Sequence[Memory], slots: Sequence[Memory]) -> None:
         self.cancelled = -1  # requests up to this id are abandoned; any thread may set it
         self._setup = setup
-        kind = EnvVector if setup.make_env.is_vector else EnvList
-        self._envs = kind(len(setup.envs), setup.info_keys)
+        kind = VectorSimulator if setup.make_env.is_vector else SingleSimulator
+        self._simulator = kind(len(setup.envs), setup.info_keys)
         self._slots = [Slot(memory, setup.n_workers) for memory in slots]
         self._weights = weights
         self._state_dicts: dict[int, dict[str, Tensor]] = {}
@@ -47,11 +46,10 @@ class Worker:
         """Make this worker's environments, and put its agent on its device."""
         setup = self._setup
         require_device(setup.device)
-        self._envs.open(setup.make_env)
+        self._simulator.open(setup.make_env)
         setup.agent.to(setup.device)  # after the environments, which may fork
-        self._load = weight_loader(setup.agent)
-        self._rollout = Rollout(setup.agent, self._envs, setup.episode_limit, setup.device)
-        return Ready(self._envs.spaces)
+        self._rollout = Rollout(setup, self._simulator)
+        return Ready(self._simulator.spaces)
 
     @torch.inference_mode()
     def play(self, request: Request) -> Reply:
@@ -61,18 +59,19 @@ class Worker:
                 layout = self._setup.weight_layout
                 memory = self._weights[request.weights].view(layout.size)
                 self._state_dicts[request.weights] = layout.views(memory)
-            self._load(self._state_dicts[request.weights])
+            self._rollout.policy.load(self._state_dicts[request.weights])
             self._policy_version = request.policy_version
         slot = self._slots[request.slot]
-        return self._rollout.play(request, slot, lambda: request.id <= self.cancelled)
+        self._rollout.begin(request, slot, lambda: request.id <= self.cancelled)
+        return self._rollout.play(request, slot)
 
     def failure(self, error: BaseException) -> Failure:
         """`error` in words, with the environment that was being called."""
-        busy = self._envs.busy
+        busy = self._simulator.busy
         place = "" if busy is None else f" in environment {self._setup.envs[busy]}"
         summary = "".join(traceback.format_exception_only(error)).strip()
         return Failure(f"failed{place}: {summary}\n\n{''.join(traceback.format_exception(error))}")
 
     def close(self) -> None:
         """Close the environments."""
-        self._envs.close()
+        self._simulator.close()

@@ -1,15 +1,15 @@
-"""A worker as a Ray actor: the workers' side of `cluster.py`."""
+"""A worker as a Ray actor: the workers' side of `backend.py`."""
 
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ..collection.messages import Message, Request
-from ..collection.slot import slot_size
-from ..collection.worker import Worker
-from ..environments.spaces import Array
-from .local_memory import LocalMemory
-from .pickling import load_failure, load_setup
+from ...data.arrays import Array
+from ...worker.messages import Message, Request
+from ...worker.slot import slot_size
+from ...worker.worker import Worker
+from ..local_memory import LocalMemory
+from ..pickling import load_failure, load_setup
 
 Answer = tuple[Message, dict[int, Array]]  # and the contents of the slot that was written
 
@@ -52,7 +52,7 @@ class RolloutActor:
                 self._weights.view(len(weights))[:] = weights
                 self._policy_version = request.policy_version
             reply = self._worker.play(request._replace(slot=0, weights=0))
-            return reply, {request.slot: self._slot.view(slot_size(reply.layout, reply.n_steps))}
+            return reply, {request.slot: self._slot.view(slot_size(reply.schema, reply.n_steps))}
         except BaseException as error:
             return self._fail(error)
 

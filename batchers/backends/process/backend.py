@@ -10,9 +10,9 @@ import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
 
-from ..collection.messages import Failure, Message, Request, Setup
+from ...worker.messages import Failure, Message, Request, Setup
+from ..pickling import own_part, pickle_setup
 from .launching import Launcher, Process, hang_up, limit_blocking
-from .pickling import own_part, pickle_setup
 from .shared_memory import SharedMemory
 
 _LIVENESS = 1.0  # seconds between looks at a silent worker, whose pipe a child may be holding open

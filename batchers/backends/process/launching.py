@@ -18,9 +18,10 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from multiprocessing.connection import Connection
+from pathlib import Path
 
-from ..collection.messages import WorkerError
-from ..interrupts import uninterrupted
+from ...interrupts import uninterrupted
+from ...worker.messages import WorkerError
 
 FORK = sys.platform == "linux"
 _BLOCKING_LIMIT = 30  # seconds for one message to get through a pipe
@@ -216,7 +217,7 @@ def _interpreter(
 
 def _import_path() -> list[str]:
     # The last entry finds this package if the caller has changed its folder since importing it.
-    return [*map(str, sys.path), os.path.dirname(os.path.dirname(os.path.dirname(__file__)))]
+    return [*map(str, sys.path), str(Path(__file__).parents[3])]
 
 
 def _folder() -> str:

@@ -13,10 +13,10 @@ from typing import NoReturn
 
 import cloudpickle
 
-from ..collection.messages import Request
-from ..collection.worker import Worker
+from ...worker.messages import Request
+from ...worker.worker import Worker
+from ..pickling import load_failure, load_setup
 from .launching import kill
-from .pickling import load_failure, load_setup
 from .shared_memory import SharedMemory
 
 

@@ -1,0 +1,34 @@
+"""NumPy arrays, in which steps travel until they become a batch of tensors."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Arrays = dict[str, Array]
+
+
+def fits(value: Array, dtype: np.dtype[Any]) -> bool:
+    """Whether `value` can be stored as `dtype`, losing at most the last digits of a float."""
+    if value.dtype.kind not in "biuf":
+        return False
+    if value.dtype == dtype or dtype.kind == "f":
+        return True
+    with np.errstate(invalid="ignore"):
+        return bool((value.astype(dtype) == value).all())
+
+
+def wider(a: np.dtype[Any], b: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype for a key that has held both: as in torch, a float wins over any integer."""
+    if (a.kind == "f") != (b.kind == "f"):
+        return a if a.kind == "f" else b
+    return np.promote_types(a, b)
+
+
+def opaque(array: Array) -> Array:
+    """A view `[n]` of an array `[n, ...]`, with each entry as bytes, which NumPy copies fastest."""
+    if array.ndim == 1:
+        return array.view(f"V{array.itemsize}")
+    flat = array.reshape(len(array), -1)
+    return flat.view(f"V{flat.shape[1] * flat.itemsize}")[:, 0]

@@ -1,0 +1,103 @@
+"""A worker's environments, stepped one after another."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from ..data.arrays import Array, Arrays
+from .making import OLD_GYM, Env, EnvMaker, check_same_spaces
+from .simulator import Record, Simulator
+from .spaces import write_frame
+
+
+class SingleSimulator(Simulator):
+    """Single environments, each of which takes its own seeds and options."""
+
+    def __init__(self, n: int, info_keys: Sequence[str]) -> None:
+        super().__init__(n, info_keys)
+        self._envs: list[Env] = []
+
+    def open(self, make: EnvMaker) -> None:
+        for env in range(self.n):
+            self.busy = env
+            self._envs.append(make())
+        self.busy = None
+        spaces, *others = [(env.observation_space, env.action_space) for env in self._envs]
+        for other in others:
+            check_same_spaces(spaces, other)
+        self._describe(spaces)
+
+    def begin(self, seed: int) -> None:
+        """Nothing to do: each environment gets a seed of its own in `reset`."""
+
+    def reset(self, record: Record, places: Array, seeds: Array | None, options: Arrays) -> None:
+        entries: Arrays = {}
+        for i, place in enumerate(places.tolist()):
+            self.busy = env = record.envs[place]
+            seed = None if seeds is None else seeds.item(i)
+            own = {k: v.item(i) if v.ndim == 1 else v[i].copy() for k, v in options.items()}
+            result = self._envs[env].reset(seed=seed, options=own or None)
+            if type(result) is not tuple or len(result) != 2 or not isinstance(result[1], dict):
+                raise TypeError(f"reset returned {result!r}. {OLD_GYM}")
+            write_frame(result[0], self.frames, record.observation, place)
+            self._mark_start(record, record.observation, place)
+            if self.infos.keys:
+                self.infos.write(result[1], entries, i, len(places))
+        self.busy = None
+        if self.infos.keys:
+            record.make_room(self.infos.settle(entries, len(places)))
+            for key, values in entries.items():
+                record.observation[key][places] = values
+
+    def step(self, record: Record) -> None:
+        after = record.next_observation
+        actions = self.actions.convert(record.output, after)
+        # The loop below runs for every step of every environment, so it works on local names.
+        envs, rewards, wants_info = self._envs, after["reward"], bool(self.infos.keys)
+        frames, (_, _, _, shape, dtype) = after.get("frame"), self.frames[0]
+        entries: Arrays = {}
+        ended = []
+        for place, env in enumerate(record.envs):
+            self.busy = env
+            result = envs[env].step(actions[place])
+            try:
+                frame, reward, terminated, truncated, info = result
+            except (TypeError, ValueError):
+                raise TypeError(f"step returned {result!r}. {OLD_GYM}") from None
+            as_declared = type(frame) is ndarray and frame.shape == shape and frame.dtype is dtype
+            if as_declared and frames is not None:
+                frames[place] = frame  # the usual case, without a call
+            else:
+                write_frame(frame, self.frames, after, place)
+            rewards[place] = reward if isinstance(reward, float) else _number(reward)
+            if terminated or truncated:
+                record.terminated[place] = bool(terminated)
+                record.truncated[place] = bool(truncated)
+                ended.append(place)
+            if wants_info:
+                self.infos.write(info, entries, place, len(actions))
+        self.busy = None
+        if wants_info:
+            record.make_room(self.infos.settle(entries, len(actions)))
+            for key, values in entries.items():
+                record.next_observation[key][...] = values
+        self._count_step(record)
+        record.ended = np.array(ended) if ended else None
+
+    def close(self) -> None:
+        while self._envs:
+            with contextlib.suppress(Exception):
+                self._envs.pop().close()
+
+
+def _number(reward: Any) -> float:
+    array = np.asarray(reward)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise ValueError(
+            f"The reward is {reward!r}, not one number. Return a float, and put anything else "
+            "in the info dict, where info_keys can ask for it."
+        )
+    return float(array.item())

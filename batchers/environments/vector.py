@@ -1,0 +1,144 @@
+"""A worker's environments as one Gymnasium `VectorEnv`, under any of its autoreset modes."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..data.arrays import Array, Arrays
+from .autoreset import Mode, autoreset_mode, resets_partly
+from .making import EnvMaker
+from .simulator import Record, Simulator
+from .spaces import write_frame
+
+
+class VectorSimulator(Simulator):
+    """Every environment is live at every step, and goes on to a new episode when one ends.
+
+    `step` gets each new episode's beginning from the `VectorEnv`, and `reset` only hands it over:
+
+    - `SAME_STEP` returns it at once, with the final observation in the info dict;
+    - `DISABLED`, and `NEXT_STEP` where that is safe, are reset with a `reset_mask`;
+    - otherwise it takes one more step, which is no transition, so the record skips it. The agent
+      acts on an earlier episode's beginning meanwhile, and the `VectorEnv` ignores that action.
+    """
+
+    can_pause = False
+
+    def __init__(self, n: int, info_keys: Sequence[str]) -> None:
+        super().__init__(n, info_keys)
+        self._env: Any = None
+        self._starts: Arrays = {}  # frames and info entries of each environment's next beginning
+        self._resetting: Array | None = None  # the places whose next step is only a reset, if any
+
+    def open(self, make: EnvMaker) -> None:
+        self._env = make.vector(self.n)
+        self._describe((self._env.single_observation_space, self._env.single_action_space))
+        self._batched = [leaf._replace(shape=(self.n, *leaf.shape)) for leaf in self.frames]
+        self._mode, self._resets_partly = autoreset_mode(self._env), resets_partly(self._env)
+        self._limit = make.max_episode_steps
+        if self._limit is not None and not self._resets_partly:
+            raise ValueError(
+                f"max_episode_steps is {self._limit}, but {self._env} is not known to reset some "
+                "of its environments without the others, so it cannot cut one episode short. Set "
+                "the limit where it is made: gymnasium.make_vec(id, n, max_episode_steps=...)."
+            )
+
+    def begin(self, seed: int) -> None:
+        self._starts = self._read(*self._env.reset(seed=seed % (2**31 - self.n)))  # ALE adds to it
+        self._resetting = None
+
+    def reset(self, record: Record, places: Array, seeds: Array | None, options: Arrays) -> None:
+        if self.infos.keys:
+            record.make_room(self.infos.settle(self._starts, self.n))
+        _copy(self._starts, record.observation, places)
+        self._mark_start(record, record.observation, places)
+        if self._resetting is not None:
+            record.skip(self._resetting)
+
+    def step(self, record: Record) -> None:
+        actions = self.actions.convert_batch(record.output, record.next_observation)
+        frames, rewards, terminated, truncated, info = self._env.step(actions)
+        if self.infos.keys:
+            entries = self.infos.read_batch(info, self.n)
+            record.make_room(entries)
+            _copy(entries, record.next_observation, slice(None))
+        after = record.next_observation
+        write_frame(frames, self._batched, after, slice(None))
+        after["reward"][...] = self._column("rewards", rewards)
+        after["episode_start"][...] = False
+        record.terminated[...] = self._column("terminations", terminated)
+        record.truncated[...] = self._column("truncations", truncated)
+        self._count_step(record)
+        if self._resetting is not None:
+            self._mark_start(record, after, self._resetting)
+
+        over = done = record.terminated | record.truncated  # `over`, as the `VectorEnv` sees it
+        if self._limit is not None:
+            record.truncated |= record.episode_length >= self._limit
+            done = record.terminated | record.truncated
+        ended, self._resetting = done.nonzero()[0], None
+        record.ended = ended if len(ended) else None
+        if record.ended is None:
+            return
+        if self._mode is Mode.SAME_STEP:
+            self._swap_in_finals(record, info, over.nonzero()[0])
+            done = done & ~over
+        elif not self._resets_partly:
+            self._resetting = ended
+        if self._resets_partly and done.any():
+            fresh = self._read(*self._env.reset(options={"reset_mask": done.copy()}))
+            _copy(fresh, self.infos.settle(self._starts, self.n), done.nonzero()[0])
+
+    def close(self) -> None:
+        env, self._env = self._env, None
+        if env is not None:
+            with contextlib.suppress(Exception):
+                env.close()
+
+    def _read(self, frames: Any, info: Mapping[str, Any]) -> Arrays:
+        """A copy of the frames and the info entries that the `VectorEnv` has returned."""
+        arrays = self._new_frames()
+        write_frame(frames, self._batched, arrays, slice(None))
+        return arrays | self.infos.read_batch(info, self.n) if self.infos.keys else arrays
+
+    def _new_frames(self) -> Arrays:
+        return {leaf.key: np.empty(leaf.shape, leaf.dtype) for leaf in self._batched}
+
+    def _swap_in_finals(self, record: Record, info: Mapping[str, Any], places: Array) -> None:
+        """`SAME_STEP` has put new beginnings at these places. Save them, and put the ends there."""
+        if not len(places):
+            return
+        for name in ("final_obs", "final_info") if self.infos.keys else ("final_obs",):
+            if name not in info:
+                raise ValueError(
+                    f'An episode of {self._env} ended under SAME_STEP without info["{name}"], so '
+                    "what its last step produced is lost. Make it with autoreset_mode=NEXT_STEP."
+                )
+        for key, starts in self.infos.settle(self._starts, self.n).items():
+            starts[places] = record.next_observation[key][places]
+        finals, ends = info["final_obs"], self._new_frames()
+        if isinstance(finals, np.ndarray) and finals.dtype == object:  # Gymnasium's, one by one
+            for place in places.tolist():
+                write_frame(finals[place], self.frames, ends, place)
+        else:  # ALE's, as a batch
+            write_frame(finals, self._batched, ends, slice(None))
+        if self.infos.keys:
+            ends |= self.infos.read_batch(info["final_info"], self.n)
+            record.make_room(ends)
+        _copy(ends, record.next_observation, places)
+
+    def _column(self, name: str, values: Any) -> Array:
+        array = np.asarray(values)
+        if array.shape != (self.n,) or array.dtype.kind not in "biuf":
+            raise ValueError(
+                f"The {name} of {self._env} have shape {list(array.shape)} and dtype "
+                f"{array.dtype}. Return one number per environment: shape [{self.n}]."
+            )
+        return array
+
+
+def _copy(source: Arrays, target: Arrays, places: Array | slice) -> None:
+    for key, values in source.items():
+        target[key][places] = values[places]

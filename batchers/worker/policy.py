@@ -1,0 +1,96 @@
+"""The agent's side of a step, in PyTorch. `compiled.py` takes the same step in ONNX Runtime."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..agent import Agent, reset_rows
+from ..data.arrays import Array, Arrays
+from ..data.dict_tensor import DictTensor, unchecked
+from ..streams import Streams
+from .checks import AgentChecks
+from .messages import Request
+from .record import Record
+from .weights import weight_loader
+
+
+class Policy:
+    """Calls the agent on a record's observation, and keeps the agent's state from step to step.
+
+    Attributes:
+        first_state: the state before each row's first step in this request, `[rows, ...]` per key.
+    """
+
+    def __init__(
+        self, agent: Agent, checks: AgentChecks, streams: Streams, device: torch.device
+    ) -> None:
+        self._agent, self._checks, self._streams, self._device = agent, checks, streams, device
+        self._load = weight_loader(agent)
+        self._tensor: Callable[[Array], Tensor] = torch.from_numpy
+        if device.type != "cpu":
+            self._tensor = lambda values: torch.from_numpy(values).to(device)
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        """Act with this `state_dict` from now on."""
+        self._load(weights)
+
+    def begin(self, request: Request) -> None:
+        """Get ready for the rows of `request`."""
+        self._agent_info = request.agent_info
+        self.first_state: Arrays = {}
+        self._unstarted = np.ones(len(request.seeds), bool)  # rows without a first state yet
+
+    def act(self, record: Record) -> None:
+        """Read `record.observation`, write `record.output`, and replace `record.state`."""
+        if record.starting:
+            self._start(record)
+        output, record.state = self._forward(record, record.state or {})
+        record.write_output(output)
+        self._streams.advance()
+
+    def _forward(
+        self, record: Record, state: dict[str, Tensor]
+    ) -> tuple[Arrays, dict[str, Tensor]]:
+        """The outputs and the next state. The agent gets copies, so it may edit or keep them."""
+        observation = {key: self._tensor(rows.copy()) for key, rows in record.observation.items()}
+        self._streams.begin_draws()
+        result = self._agent(unchecked(state), unchecked(observation), self._info_of(record))
+        return self._checks.step(result, len(record.envs))
+
+    def _info_of(self, record: Record) -> DictTensor:
+        """A new copy of the `agent_info` of the record's rows."""
+        info = {key: self._tensor(values[record.row]) for key, values in self._agent_info.items()}
+        return unchecked(info)
+
+    def _start(self, record: Record) -> None:
+        """Give new episodes their initial state, and note the state that new rows start from.
+
+        This waits for the episode's first step, so that it uses that step's weights and agent_info.
+        """
+        record.starting = False
+        if record.state is not None and not record.state:
+            return  # an agent without memory
+        n, starts = len(record.envs), record.observation["episode_start"]
+        if np.count_nonzero(starts):
+            self._streams.begin_draws(first=2**16)  # apart, so that no other row's noise shifts
+            initial = self._agent.initial_state(self._info_of(record), n)
+            initial = self._checks.initial_state(initial, n)
+            initial = {key: tensor.to(self._device) for key, tensor in initial.items()}
+            record.state = reset_rows(record.state or initial, initial, self._tensor(starts.copy()))
+        if record.state and np.count_nonzero(self._unstarted):
+            new = self._unstarted[record.row]
+            if record.kept is not None:
+                new &= record.kept
+            self._note_first_state(record.state, new, record.row[new])
+
+    def _note_first_state(self, state: dict[str, Tensor], new: Array, rows: Array) -> None:
+        """Keep the state at the places that are `new` (bool `[n]`), which start these `rows`."""
+        self._unstarted[rows] = False
+        for key, tensor in state.items():
+            values = tensor.numpy(force=True)
+            if key not in self.first_state:
+                shape = (len(self._unstarted), *values.shape[1:])
+                self.first_state[key] = np.zeros(shape, values.dtype)
+            self.first_state[key][rows] = values[new]
