@@ -21,7 +21,7 @@ from batchers.returns import gae
 from .actor_critic import ActorCritic
 from .config import TrainingConfig, seeded
 from .training import Progress, Training
-from .updates import descend
+from .updates import gradient_step
 
 __all__ = ["Config", "train"]
 
@@ -48,7 +48,7 @@ class Config(TrainingConfig):
     vf_coef: float = 0.5
     """The weight of the critic's loss."""
     max_grad_norm: float = 0.5
-    """Longer gradients are shortened to this."""
+    """Gradient clipping: a gradient whose norm exceeds this is scaled down to it."""
     normalize_advantage: bool = False
     """Give each batch's advantages mean 0 and deviation 1."""
     hidden_size: int = 64
@@ -106,7 +106,7 @@ def train(config: Config, progress: Progress | None = None, resume: bool = False
                     loss = loss + config.ent_coef * terms["entropy_loss"]
 
                 optimizer.param_groups[0]["lr"] = config.learning_rate * run.remaining
-                descend(optimizer, loss, config.max_grad_norm)
+                gradient_step(optimizer, loss, config.max_grad_norm)
 
                 agent.observe(batch)
                 batcher.update(actor.state_dict())

@@ -63,7 +63,7 @@ class ActorCritic(Agent):
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         memory, next_state = dict(state.items()), {}
         action_mask = self._action_mask(observation)
-        stochastic = agent_info["stochastic"] if "stochastic" in agent_info else None  # noqa: SIM401
+        stochastic = agent_info.get("stochastic")
 
         output: dict[str, Tensor] = {}
         features, next_state["actor"] = self.actor(observation, memory.get("actor"))
@@ -85,16 +85,18 @@ class ActorCritic(Agent):
         """Only `value`, `[n]`, for an agent without memory."""
         if self.critic is None or self.value is None:
             raise ValueError("This agent has no critic. Make it with critic=True.")
-        return self.value.forward(self.critic.without_memory(observation)).squeeze(-1)
+        return self.value(self.critic.without_memory(observation)).squeeze(-1)
 
     def for_acting(self) -> "ActorCritic":
         """An agent that shares this one's policy, and spares the workers its critic.
 
         An agent with memory stays whole: `replay` needs the critic's state too.
         """
-        actor = copy.copy(self)
+        # `deepcopy` shares what its second argument lists, so the copy has our layers, not its own.
+        shared = (*self.children(), *self.parameters(), *self.buffers())
+        actor = copy.deepcopy(self, {id(part): part for part in shared})
         if not self.actor.state_size:
-            actor._modules = self._modules | {"critic": None, "value": None}
+            actor.critic = actor.value = None
         return actor
 
     def observe(self, batch: TemporalDictTensor, /) -> None:

@@ -45,7 +45,7 @@ def resume(folder: Folder, steps: int | None = None, progress: Progress | None =
         steps: the new total, over which the schedules are then stretched. By default, the old one.
         progress: as for `train`.
     """
-    read_config(folder)  # a file is no run
+    read_config(folder)  # raises unless this is a run folder
     config, last = load_config(folder), Path(folder, "last.pt")
     total = config.steps if steps is None else steps
     if total != config.steps and last.exists() and total < (done := load_checkpoint(last)["step"]):

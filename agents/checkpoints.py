@@ -8,22 +8,30 @@ from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
 CHECKPOINT_VERSION = 2
 
 
 def save_checkpoint(file: Path, contents: dict[str, Any]) -> None:
     """Save `contents`, with its tensors on the CPU so that it opens on any machine."""
-    contents = _pytree.tree_map_only(Tensor, Tensor.cpu, contents)
-    replace(file, lambda to: torch.save({"format_version": CHECKPOINT_VERSION, **contents}, to))
+    contents = _on_cpu({"format_version": CHECKPOINT_VERSION, **contents})
+    replace(file, lambda to: torch.save(contents, to))
+
+
+def _on_cpu(value: Any) -> Any:
+    """`value` with each tensor in it, however deep in dicts, lists and tuples, on the CPU."""
+    if isinstance(value, dict):
+        return {key: _on_cpu(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_on_cpu, value))
+    return value.cpu() if isinstance(value, Tensor) else value
 
 
 def load_checkpoint(file: Path) -> dict[str, Any]:
     """The contents of `file`. Tensors are read when used, so a replay buffer takes no memory."""
     if not file.is_file():
         raise FileNotFoundError(f"{file} does not exist: the run stopped before it saved one.")
-    file.open("rb").close()  # a file that may not be read is not damaged
+    file.open("rb").close()  # so that a missing permission is reported as such, not as damage
     try:
         with zipfile.ZipFile(file) as archive:
             if archive.testzip():  # torch itself would not notice a changed byte

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # Settings that leave a run's learning as it is, up to chance.
 INCIDENTAL = frozenset(
-    {"n_workers", "backend", "device", "worker_device", "n_threads"}
+    {"n_workers", "backend", "device", "worker_device", "n_threads", "compile"}
     | {"eval_every", "eval_episodes", "video_every", "preset"}
 )
 
@@ -50,6 +50,8 @@ class TrainingConfig:
     """Where the learner runs, such as cuda."""
     worker_device: str = "cpu"
     """Where the workers run the agent. A GPU pays only for large networks."""
+    compile: bool = False
+    """Have the workers run the agent with ONNX Runtime: faster steps, for a slower start."""
     n_threads: int = 1
     """Torch's threads for learning. More than 1 pays only for large networks."""
     max_episode_steps: int | None = None

@@ -24,9 +24,9 @@ from batchers.returns import td_target
 from .config import TrainingConfig, seed_for, seeded
 from .deterministic_agent import Critic, DeterministicAgent, Noise
 from .encoders import observe
-from .networks import follow, target_of
+from .networks import polyak_update, target_of
 from .training import Progress, Training
-from .updates import adam, descend, to_store, updates_due
+from .updates import adam, gradient_step, to_store, updates_due
 
 __all__ = ["Config", "train"]
 
@@ -99,7 +99,7 @@ def critic_loss(
 
 
 def policy_loss(agent: DeterministicAgent, critic: Critic, sample: DictTensor) -> Tensor:
-    """L_μ. Only the policy may learn from it, which `descend` sees to."""
+    """L_μ. Only the policy may learn from it, which `gradient_step` sees to."""
     return deterministic_policy_loss(critic(sample, agent.policy(sample)))
 
 
@@ -125,7 +125,7 @@ def train(config: Config, progress: Progress | None = None, resume: bool = False
             batcher.execute(exploration_at(run.step, config))
             while run.remaining:
                 batch = batcher.get()
-                batcher.execute(exploration_at(run.step + n_new, config))  # played while we learn
+                batcher.execute(exploration_at(run.step + n_new, config))  # overlaps the learning
                 buffer.add(to_store(n_step.push(batch), "unit_action"))
                 observe(batch, agent, critic, target_agent, target_critic)
 
@@ -134,11 +134,11 @@ def train(config: Config, progress: Progress | None = None, resume: bool = False
                 for _ in due if len(buffer) else ():
                     sample = buffer.sample(config.batch_size).to(config.device)
                     terms["value_loss"] = critic_loss(critic, target_agent, target_critic, sample)
-                    descend(critic_optimizer, terms["value_loss"])
+                    gradient_step(critic_optimizer, terms["value_loss"])
                     terms["policy_loss"] = policy_loss(agent, critic, sample)
-                    descend(optimizer, terms["policy_loss"])
-                    follow(target_agent, agent, config.tau)
-                    follow(target_critic, critic, config.tau)
+                    gradient_step(optimizer, terms["policy_loss"])
+                    polyak_update(target_agent, agent, config.tau)
+                    polyak_update(target_critic, critic, config.tau)
 
                 batcher.update(agent.state_dict())
                 run.record(batch, **terms, updates=due.stop)

@@ -47,7 +47,7 @@ class DeterministicAgent(Agent):
 
     def policy(self, observation: Mapping[str, Tensor]) -> Tensor:
         """μ(s), `[n, D]`, from -1 to 1."""
-        return self.layers.forward(self.encoders(observation)).tanh()
+        return self.layers(self.encoders(observation)).tanh()
 
     def initial_state(self, agent_info: DictTensor, n: int) -> dict[str, Tensor]:
         return {"noise": self.scale.low.new_zeros(n, self.scale.size)} if self.drifts else {}
@@ -61,7 +61,7 @@ class DeterministicAgent(Agent):
             noise = ornstein_uhlenbeck(state["noise"], sigma)
         else:
             noise = gaussian_noise(unit, sigma)
-        unit = (unit + noise).clamp(-1, 1)  # what is stored must be what was done
+        unit = (unit + noise).clamp(-1, 1)  # the buffer stores the action that was taken
         if "uniform" in agent_info:
             unit = per_row(agent_info["uniform"], 2 * rand(*unit.shape).to(unit) - 1, unit)
         output = {"action": self.scale(unit), "unit_action": unit}
@@ -78,7 +78,7 @@ class Critic(nn.Module):
 
     def forward(self, observation: Mapping[str, Tensor], unit_action: Tensor) -> Tensor:
         inputs = torch.cat([self.encoders(observation), unit_action], 1)
-        return self.layers.forward(inputs).squeeze(-1)
+        return self.layers(inputs).squeeze(-1)
 
 
 def _layers(n_in: int, hidden_size: int, n_out: int) -> MLP:

@@ -50,7 +50,7 @@ class DistillationAgent(Agent):
 
     def policy(self, observation: Mapping[str, Tensor]) -> Any:
         """π(·|s) over choices: a `Categorical` or a `Beta`."""
-        x = self.layers.forward(self.encoders(observation))
+        x = self.layers(self.encoders(observation))
         if self.discrete:
             check_mask(observation.get("action_mask"), x)
             return Categorical(logits=x, action_mask=observation.get("action_mask"))
@@ -104,10 +104,10 @@ class ChoiceNetwork(nn.Module):
     def forward(self, observation: Mapping[str, Tensor], choices: Tensor) -> Tensor:
         x = self.encoders(observation)
         if self.discrete:
-            outputs: Tensor = self.layers.forward(x).unflatten(1, (-1, self.n_out))
+            outputs: Tensor = self.layers(x).unflatten(1, (-1, self.n_out))
             return outputs.take_along_dim(choices[..., None], 1)
         x = x[:, None].expand(-1, choices.shape[1], -1)
-        return self.layers.forward(torch.cat([x, 2 * choices - 1], -1))
+        return self.layers(torch.cat([x, 2 * choices - 1], -1))
 
 
 class GaussianCritic(nn.Module):
@@ -123,4 +123,4 @@ class GaussianCritic(nn.Module):
 
     def q(self, observation: Mapping[str, Tensor], choices: Tensor) -> Tensor:
         """The mean alone, `[n, M]`, for choices `[n, M, ...]`."""
-        return self.network.forward(observation, choices)[..., 0]
+        return self.network(observation, choices)[..., 0]

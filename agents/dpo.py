@@ -39,10 +39,10 @@ from batchers.returns import td_target, unified_returns
 from .config import TrainingConfig, seed_for, seeded
 from .distillation_agent import ChoiceNetwork, DistillationAgent, GaussianCritic
 from .encoders import observe
-from .networks import follow, target_of
+from .networks import polyak_update, target_of
 from .training import Progress, Training
 from .trust_region import trust_region_step
-from .updates import adam, descend, minibatches, to_store, updates_due
+from .updates import adam, gradient_step, minibatches, to_store, updates_due
 
 __all__ = ["Config", "train"]
 
@@ -146,7 +146,7 @@ class Learner(nn.Module):
         with torch.no_grad():
             choices, weight, _ = self.agent.candidates(steps, self.config.n_actions)
             q = self.critic.q(steps, choices)
-        return (weight * (1 + self.residual.forward(steps, choices)[..., 0]) * q).sum(1)
+        return (weight * (1 + self.residual(steps, choices)[..., 0]) * q).sum(1)
 
     def baseline_loss(self, sample: DictTensor) -> Tensor:
         """The residual's: b(s) against the value of the action that was stored."""
@@ -229,7 +229,7 @@ def train(config: Config, progress: Progress | None = None, resume: bool = False
             return buffer.sample(config.batch_size).to(config.device)
 
         def learn(name: str, optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-            descend(optimizer, loss)
+            gradient_step(optimizer, loss)
             terms[name] = loss.detach()
 
         with SegmentBatcher(agent, config.env, **settings) as batcher, run:
@@ -242,7 +242,7 @@ def train(config: Config, progress: Progress | None = None, resume: bool = False
 
                 for _ in updates_due(run.step, n_new, config.updates_per_step, config.batch_size):
                     learn("replay_loss", critic_optimizer, learner.replay_loss(sample()))
-                    follow(learner.target, critic, config.tau)
+                    polyak_update(learner.target, critic, config.tau)
                 for _ in range(config._count("n_baseline_updates")):
                     learn("baseline_loss", residual_optimizer, learner.baseline_loss(sample()))
 
@@ -258,9 +258,10 @@ def train(config: Config, progress: Progress | None = None, resume: bool = False
                     for _ in range(10 if trpo else 1):
                         fit = part[torch.randint(part.n_elems(), [256])] if trpo else part
                         learn("rollout_loss", critic_optimizer, learner.rollout_loss(fit))
-                    follow(learner.target, critic, config.tau)
+                    polyak_update(learner.target, critic, config.tau)
 
-                observe(batch, agent)  # only now: π_old had to be the policy that acted
+                # Statistics change last: until here, π_old had to be the policy that acted.
+                observe(batch, agent)
                 batcher.update(agent.state_dict())
                 run.record(batch, **terms)
     return run.folder

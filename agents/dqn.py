@@ -20,10 +20,10 @@ from batchers.returns import q_target
 
 from .config import TrainingConfig, seed_for, seeded
 from .encoders import observe
-from .networks import follow, target_of
+from .networks import polyak_update, target_of
 from .q_agent import QAgent
 from .training import Progress, Training
-from .updates import adam, descend, to_store, updates_due
+from .updates import adam, gradient_step, to_store, updates_due
 
 __all__ = ["Config", "train"]
 
@@ -52,7 +52,7 @@ class Config(TrainingConfig):
     learning_rate: float = 1e-3
     """Adam's step size, which falls linearly to 0 over the run."""
     max_grad_norm: float = 10.0
-    """Longer gradients are shortened to this."""
+    """Gradient clipping: a gradient whose norm exceeds this is scaled down to it."""
     batch_size: int = 128
     """Transitions per update."""
     updates_per_step: float = 0.125
@@ -145,11 +145,11 @@ def train(config: Config, progress: Progress | None = None, resume: bool = False
                 )  # fmt: skip
                 for update in due if len(buffer) else ():
                     if update % copy_every == 0:
-                        follow(target, agent, tau=1)
+                        polyak_update(target, agent, tau=1)
                     sample = buffer.sample(config.batch_size, beta).to(config.device)
                     q, y = q_and_target(agent, target, sample, config.double)
                     terms["value_loss"] = value_loss(q, y, weight=sample["weight"])
-                    descend(optimizer, terms["value_loss"], config.max_grad_norm)
+                    gradient_step(optimizer, terms["value_loss"], config.max_grad_norm)
                     buffer.update_priorities(sample["index"], q - y)
                     terms["q"] = y.mean()
 

@@ -58,7 +58,7 @@ class _Numbers(nn.Module):
         self.low, self.span = _range(space)
 
     def forward(self, frame: Tensor) -> Tensor:
-        x = frame.reshape(len(frame), self.size).float()
+        x = frame.reshape(frame.shape[0], self.size).float()
         return x if (self.low, self.span) == (0, 1) else (x - self.low) / self.span
 
 
@@ -70,7 +70,7 @@ class _Standardized(ObservationNormalizer):
         self.size = len(self.mean)
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x if x.ndim == 2 else x.reshape(len(x), self.size))
+        return super().forward(x if x.ndim == 2 else x.reshape(x.shape[0], self.size))
 
 
 class _OneHot(nn.Module):
@@ -86,8 +86,8 @@ class _OneHot(nn.Module):
         self.register_buffer("offsets", torch.as_tensor(offsets), persistent=False)
 
     def forward(self, frame: Tensor) -> Tensor:
-        index = frame.reshape(len(frame), -1).long() + self.offsets
-        return torch.zeros(len(frame), self.size, device=frame.device).scatter_(1, index, 1.0)
+        index = frame.reshape(frame.shape[0], -1).long() + self.offsets
+        return torch.zeros(frame.shape[0], self.size, device=frame.device).scatter_(1, index, 1.0)
 
 
 class _Image(nn.Module):
@@ -109,8 +109,8 @@ class _Image(nn.Module):
         self.numbers = _Numbers(space)
 
     def forward(self, frame: Tensor) -> Tensor:
-        x = self.numbers(frame).reshape(len(frame), *self.shape)
-        return self.layers(x.permute(0, 3, 1, 2) if self.channels_last else x)  # type: ignore[no-any-return]
+        x = self.numbers(frame).reshape(frame.shape[0], *self.shape)
+        return self.layers(x.permute(0, 3, 1, 2) if self.channels_last else x)
 
 
 def _encoder(

@@ -43,7 +43,7 @@ class Trunk(nn.Module):
         """The features alone."""
         if self.state_size:
             raise ValueError("This agent has a memory, so it needs whole rows. Use replay.")
-        return self.forward(observation, None)[0]
+        return self(observation, None)[0]
 
 
 class MLP(nn.ModuleList):
@@ -65,7 +65,7 @@ def target_of(network: Network) -> Network:
 
 
 @torch.no_grad()
-def follow(target: nn.Module, network: nn.Module, tau: float) -> None:
-    """Move the weights of `target` the share `tau` of the way to those of `network`."""
-    for behind, ahead in zip(target.parameters(), network.parameters(), strict=True):
-        behind.lerp_(ahead, tau)
+def polyak_update(target: nn.Module, network: nn.Module, tau: float) -> None:
+    """Polyak averaging: move each weight of `target` the share `tau` of the way to `network`'s."""
+    for old, new in zip(target.parameters(), network.parameters(), strict=True):
+        old.lerp_(new, tau)

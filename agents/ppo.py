@@ -28,7 +28,7 @@ from batchers.returns import gae
 from .actor_critic import ActorCritic
 from .config import TrainingConfig, seeded
 from .training import Progress, Training
-from .updates import adam, descend, minibatches
+from .updates import adam, gradient_step, minibatches
 
 __all__ = ["Config", "train"]
 
@@ -61,7 +61,7 @@ class Config(TrainingConfig):
     vf_coef: float = 0.5
     """The weight of the critic's loss."""
     max_grad_norm: float = 0.5
-    """Longer gradients are shortened to this."""
+    """Gradient clipping: a gradient whose norm exceeds this is scaled down to it."""
     normalize_advantage: bool = True
     """Give each batch's advantages mean 0 and deviation 1."""
     normalize_reward: bool = True
@@ -100,34 +100,31 @@ def with_targets(
     if config.normalize_advantage:
         advantage = masked_normalize(advantage, batch.mask())
     old_log_prob = agent.log_prob(out, batch)
-    seen = {"frame", "episode_start", "action_mask", "action"}  # minibatches need copy no more
+    # Every minibatch is a copy of some rows, so keep only the keys that the loss reads.
+    seen = {"frame", "episode_start", "action_mask", "action"}
     batch = batch.select(key for key in batch if key.partition("/")[0] in seen)
     batch |= {"advantage": advantage, "target": target, "old_log_prob": old_log_prob}
     return batch if config.recurrent else batch.valid_steps()
 
 
-def losses(
-    agent: ActorCritic, part: DictTensor, clip_range: float, every_term: bool = True
-) -> dict[str, Tensor]:
-    """The terms of the loss before their weights, on some rows of `with_targets`.
+def losses(agent: ActorCritic, part: DictTensor, clip_range: float) -> dict[str, Tensor]:
+    """The three terms of the loss before their weights, and the KL from the old policy.
 
-    With `every_term`, also the entropy's term, and the KL from the old policy.
+    `part` is some rows of what `with_targets` returned.
     """
     if isinstance(part, TemporalDictTensor):
         out, mask = dict(replay(agent, part)), part.mask()
     else:
         out, mask = agent.policy(part) | {"value": agent.values(part)}, None
     log_prob, old_log_prob = agent.log_prob(out, part), part["old_log_prob"]
-    terms = {
+    return {
         "policy_loss": clipped_policy_loss(
             log_prob, old_log_prob, part["advantage"], mask, clip_range=clip_range
         ),
         "value_loss": value_loss(out["value"], part["target"], mask),
+        "entropy_loss": entropy_loss(agent.entropy(out), mask),
+        "approx_kl": masked_mean((log_prob.detach() - old_log_prob) ** 2, mask) / 2,
     }
-    if every_term:
-        terms["entropy_loss"] = entropy_loss(agent.entropy(out), mask)
-        terms["approx_kl"] = masked_mean((log_prob.detach() - old_log_prob) ** 2, mask) / 2
-    return terms
 
 
 def train(config: Config, progress: Progress | None = None, resume: bool = False) -> Path:
@@ -156,19 +153,20 @@ def train(config: Config, progress: Progress | None = None, resume: bool = False
                     reward = rewards(reward)
                 data = with_targets(agent, batch, reward, config)
 
-                learning_rate, clip_range = (
-                    getattr(config, name)
-                    * (run.remaining if config.anneal in (name, "both") else 1)
-                    for name in ("learning_rate", "clip_range")
-                )
+                learning_rate, clip_range = config.learning_rate, config.clip_range
+                if config.anneal in ("learning_rate", "both"):
+                    learning_rate *= run.remaining
+                if config.anneal in ("clip_range", "both"):
+                    clip_range *= run.remaining
                 optimizer.param_groups[0]["lr"] = learning_rate
                 for part in minibatches(data, n_rows, config.n_epochs):
-                    terms = losses(agent, part, clip_range, every_term=config.ent_coef > 0)
+                    terms = losses(agent, part, clip_range)
                     loss = terms["policy_loss"] + config.vf_coef * terms["value_loss"]
                     if config.ent_coef:
                         loss = loss + config.ent_coef * terms["entropy_loss"]
-                    descend(optimizer, loss, config.max_grad_norm)
-                with torch.no_grad(), torch.random.fork_rng(devices=[]):  # only for the log
+                    gradient_step(optimizer, loss, config.max_grad_norm)
+                # The losses once more, for the log. That must not use up random numbers.
+                with torch.no_grad(), torch.random.fork_rng(devices=[]):
                     terms = losses(agent, data, clip_range)
 
                 agent.observe(batch)

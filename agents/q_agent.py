@@ -54,7 +54,7 @@ class QAgent(Agent):
 
     def q(self, observation: Mapping[str, Tensor]) -> Tensor:
         """The value of each action, `[n, A]`, legal or not."""
-        return self.layers.forward(self.encoders(observation))
+        return self.layers(self.encoders(observation))
 
     def forward(
         self, state: DictTensor, observation: DictTensor, agent_info: DictTensor

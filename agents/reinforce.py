@@ -20,7 +20,7 @@ from batchers.returns import discounted_returns
 from .actor_critic import ActorCritic
 from .config import TrainingConfig, seeded
 from .training import Progress, Training
-from .updates import descend
+from .updates import gradient_step
 
 __all__ = ["Config", "train"]
 
@@ -98,7 +98,7 @@ def train(config: Config, progress: Progress | None = None, resume: bool = False
                 loss = loss + config.ent_coef * terms["entropy_loss"]
 
                 optimizer.param_groups[0]["lr"] = config.learning_rate * run.remaining
-                descend(optimizer, loss)
+                gradient_step(optimizer, loss)
 
                 agent.observe(batch)
                 batcher.update(actor.state_dict())

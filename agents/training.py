@@ -81,6 +81,7 @@ class Training:
             "n_workers": config.n_workers,
             "backend": config.backend,
             "device": config.worker_device,
+            "compile": config.compile,
             "seed": seed_for(config, f"{purpose} from {self.step}" if self.step else purpose),
             "max_episode_steps": config.max_episode_steps,
             "info_keys": ["action_mask"] if config.action_mask else [],
@@ -113,6 +114,7 @@ class Training:
                     "evaluation",
                     n_envs=min(config.eval_episodes, 16),
                     n_workers=min(config.n_workers, 1),
+                    compile=False,  # it plays too few steps to pay for an export of its own
                     max_episode_steps=time_limit(config.env, config.max_episode_steps, 10_000),
                 )
                 batcher = EpisodeBatcher(self._agent, config.env, **settings)
@@ -209,7 +211,7 @@ class Training:
                 raise ValueError(f'{last} has no "{name}" to resume from. Restore the run\'s own.')
             if isinstance(part, torch.nn.Module):
                 load_weights(part, saved[name], last)
-            else:  # an optimizer would keep the tensors, and with them the file
+            else:  # an optimizer keeps the tensors it is given, which would hold the file open
                 keeps = isinstance(part, torch.optim.Optimizer)
                 part.load_state_dict(copy.deepcopy(saved[name]) if keeps else saved[name])
         torch.set_rng_state(saved.get("random", torch.get_rng_state()).clone())

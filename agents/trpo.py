@@ -22,7 +22,7 @@ from .actor_critic import ActorCritic
 from .config import TrainingConfig, seeded
 from .training import Progress, Training
 from .trust_region import trust_region_step
-from .updates import adam, descend, minibatches
+from .updates import adam, gradient_step, minibatches
 
 __all__ = ["Config", "train"]
 
@@ -119,7 +119,7 @@ def train(config: Config, progress: Progress | None = None, resume: bool = False
                 kl = improve_policy(agent, data, config)
                 for part in minibatches(data, config.batch_size, config.n_critic_updates):
                     loss = value_loss(agent.values(part), part["target"])
-                    descend(optimizer, loss)
+                    gradient_step(optimizer, loss)
 
                 agent.observe(batch)
                 batcher.update(actor.state_dict())

@@ -12,23 +12,16 @@ from batchers import DictTensor
 Rows = TypeVar("Rows", bound=DictTensor)
 
 
-def descend(
+def gradient_step(
     optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float = math.inf
 ) -> None:
-    """One step down `loss`. Only the optimizer's own weights get a gradient."""
+    """Minimise `loss` by one step, and give gradients to the optimizer's own weights only."""
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    for weight in weights:
-        weight.grad = None
+    optimizer.zero_grad()
     loss.backward(inputs=weights)
     if max_grad_norm < math.inf:
-        _shorten([weight.grad for weight in weights if weight.grad is not None], max_grad_norm)
+        torch.nn.utils.clip_grad_norm_(weights, max_grad_norm)
     optimizer.step()
-
-
-def _shorten(gradients: list[Tensor], max_norm: float) -> None:
-    """What `clip_grad_norm_` does, in half the time for a small network on one device."""
-    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-    torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
 
 
 def adam(network: torch.nn.Module, learning_rate: float) -> torch.optim.Adam:

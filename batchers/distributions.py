@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .data.arrays import Array
-from .streams import acting, acting_device, noise
+from .streams import GivenNoise, acting, acting_device, noise
 
 __all__ = ["Beta", "Categorical", "Gaussian", "rand", "randn"]
 
@@ -22,12 +22,12 @@ def rand(*shape: int, device: torch.device | str | None = None) -> Tensor:
 
     Without a `device`, they are on the batcher's while it plays, and on the CPU elsewhere.
     """
-    return torch.from_numpy(noise("uniform", shape)).to(device or acting_device())
+    return torch.as_tensor(noise("uniform", shape), device=device or acting_device())
 
 
 def randn(*shape: int, device: torch.device | str | None = None) -> Tensor:
     """Like `torch.randn(n, ...)`: standard normal numbers, one stream per row. See `rand`."""
-    return torch.from_numpy(noise("normal", shape)).to(device or acting_device())
+    return torch.as_tensor(noise("normal", shape), device=device or acting_device())
 
 
 class Categorical:
@@ -84,30 +84,41 @@ class Categorical:
         log_ratios = log_probs - other.logits.log_softmax(-1)
         return (probs * log_ratios.masked_fill(probs == 0, 0)).sum(-1)
 
-    def _best(self, gumbel: Array | None) -> Tensor:
+    def _best(self, gumbel: Array | Tensor | None) -> Tensor:
         """The index of the largest logit, after adding noise."""
-        try:
+        source, mask = acting(), self._action_mask
+        if isinstance(source, GivenNoise):  # a graph holds only torch's operations
+            noisy = self.logits if gumbel is None else self.logits + torch.as_tensor(gumbel)
+            source.choices.append((noisy, mask))
+            return noisy.argmax(-1)
+
+        try:  # NumPy takes less time than torch for a few numbers
             scores = self.logits.numpy()
         except (RuntimeError, TypeError):  # they have a gradient, are on a GPU, or are bfloat16
             scores = self.logits.detach().cpu().double().numpy()
         if gumbel is not None:
             scores = scores + gumbel
-        if acting():
-            lowest = scores.item(scores.argmin())  # argmin finds a NaN first
-            if math.isnan(lowest):
-                raise ValueError(
-                    'The logits hold NaN, so "action" would be meaningless. Look for NaN in the '
-                    "observations, or in the weights after a loss that diverged."
-                )
-            masked_out = self._action_mask is not None and not self._action_mask.any(-1).all()
-            if masked_out or (lowest == -math.inf and (scores.max(-1) == -math.inf).any()):
-                raise ValueError(
-                    'In a running episode, "action_mask" is all false or the logits are all -inf, '
-                    "so no action is legal. Have the environment give a mask at every reset and "
-                    "step, with one legal action or more until the episode ends."
-                )
+        if source is not None:
+            check_choice(scores, mask)
         best = torch.from_numpy(np.asarray(scores.argmax(-1)))
         return best if self.logits.is_cpu else best.to(self.logits.device)
+
+
+def check_choice(scores: Array, action_mask: Array | Tensor | None) -> None:
+    """Refuse to act on the largest of `scores` `[..., A]` if that would mean nothing."""
+    lowest = scores.item(scores.argmin())  # argmin finds a NaN first
+    if math.isnan(lowest):
+        raise ValueError(
+            'The logits hold NaN, so "action" would be meaningless. Look for NaN in the '
+            "observations, or in the weights after a loss that diverged."
+        )
+    masked_out = action_mask is not None and not action_mask.any(-1).all()
+    if masked_out or (lowest == -math.inf and (scores.max(-1) == -math.inf).any()):
+        raise ValueError(
+            'In a running episode, "action_mask" is all false or the logits are all -inf, '
+            "so no action is legal. Have the environment give a mask at every reset and "
+            "step, with one legal action or more until the episode ends."
+        )
 
 
 class Gaussian:

@@ -27,7 +27,7 @@ def epsilon_greedy(q: Tensor, epsilon: Tensor | float, action_mask: Tensor | Non
         epsilon: from 0 to 1.
         action_mask: `[n, A]`, nonzero where an action is legal.
     """
-    explores = rand(len(q)).to(q.device) < _per_row("epsilon", epsilon, q[:, 0])
+    explores = rand(q.shape[0]).to(q.device) < _per_row("epsilon", epsilon, q[:, 0])
     any_action = Categorical(logits=torch.zeros_like(q), action_mask=action_mask).sample()
     return torch.where(explores, any_action, Categorical(logits=q, action_mask=action_mask).mode)
 

@@ -95,27 +95,62 @@ class Streams:
         return _shaped(kind, torch.from_numpy(uniform)).reshape(steps, *shape)
 
 
-_active: ContextVar[Streams | None] = ContextVar("streams", default=None)
+class GivenNoise:
+    """Stands in for the streams while an agent is compiled, since a graph takes noise as an input.
+
+    Attributes:
+        asked: the kind and the shape of each draw so far.
+        choices: the scores and the action mask of each categorical choice, for a worker to check.
+    """
+
+    device, draws = "cpu", 0
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._tensors = tensors
+        self.asked: list[tuple[Kind, tuple[int, ...]]] = []
+        self.choices: list[tuple[Tensor, Tensor | None]] = []
+
+    def __enter__(self) -> None:
+        self._token = _active.set(self)
+
+    def __exit__(self, *exception: object) -> None:
+        _active.reset(self._token)
+
+    def draw(self, kind: Kind, shape: tuple[int, ...]) -> Tensor:
+        """The next of the given tensors. With none given, a value that suits every kind."""
+        self.asked.append((kind, shape))
+        if not self._tensors:
+            return torch.full(shape, 0.5, dtype=torch.float32)
+        return self._tensors[len(self.asked) - 1]
 
 
-def acting() -> Streams | None:
-    """The streams of the batcher that is playing the agent, if one is."""
-    streams = _active.get()
-    return None if streams is None or streams.draws is None else streams
+_active: ContextVar[Streams | GivenNoise | None] = ContextVar("streams", default=None)
+
+
+def acting() -> Streams | GivenNoise | None:
+    """The source of noise of the batcher that is playing or compiling the agent, if one is."""
+    source = _active.get()
+    return None if source is None or source.draws is None else source
 
 
 def acting_device() -> torch.device | str:
     """Where a batcher is playing the agent; the CPU if none is."""
-    streams = acting()
-    return "cpu" if streams is None else streams.device
+    source = acting()
+    return "cpu" if source is None else source.device
 
 
-def noise(kind: Kind, shape: tuple[int, ...]) -> Array:
+def noise(kind: Kind, shape: tuple[int, ...]) -> Array | Tensor:
     """Float32 noise: from the streams in a batcher, else from torch's generator."""
-    streams = acting()
-    if streams is not None:
-        return streams.draw(kind, shape)
-    return _shaped(kind, torch.rand(shape, dtype=torch.float64, device="cpu").clamp_(min=2.0**-53))
+    source = acting()
+    return torch_noise(kind, shape) if source is None else source.draw(kind, shape)
+
+
+def torch_noise(
+    kind: Kind, shape: tuple[int, ...], generator: torch.Generator | None = None
+) -> Array:
+    """Float32 noise from a generator of torch, by default the global one."""
+    uniform = torch.rand(shape, dtype=torch.float64, device="cpu", generator=generator)
+    return _shaped(kind, uniform.clamp_(min=2.0**-53))
 
 
 def _shaped(kind: Kind, uniform: Tensor) -> Array:

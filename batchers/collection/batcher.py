@@ -58,6 +58,7 @@ class Batcher:
         max_restarts: int,
         n_threads: int,
         device: str | torch.device,
+        compile: bool,
     ) -> None:
         self.n_envs = whole_number("n_envs", n_envs, 1)
         n_workers = min(whole_number("n_workers", n_workers, 0), self.n_envs)
@@ -67,6 +68,11 @@ class Batcher:
         if max_episode_steps is not None:
             max_episode_steps = whole_number("max_episode_steps", max_episode_steps, 1)
         device = parsed_device(device)
+        if compile and device.type != "cpu":
+            raise ValueError(
+                f'device is "{device}", but compiled agents run on the CPU. Leave out either '
+                "device or compile=True."
+            )
         if backend != "ray":  # whose workers may have devices that this machine lacks
             require_device(device)
         self._seeds = Seeds(None if seed is None else whole_number("seed", seed, 0))
@@ -90,6 +96,7 @@ class Batcher:
                 n_threads=n_threads,
                 episode_limit=max_episode_steps or EPISODE_LIMIT,
                 device=device,
+                compile=bool(compile),
             )
             for worker, share in enumerate(self._shares)
         ]
@@ -121,6 +128,7 @@ class Batcher:
 
         Raises:
             WorkerError: a worker raised or died. The batcher is then closed.
+            ValueError: with `compile=True`, the agent cannot be compiled. Likewise.
         """
         dispatcher = self._open()
         _check_timeout(timeout)

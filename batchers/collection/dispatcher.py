@@ -14,7 +14,17 @@ from ..backends import Backend
 from ..data.arrays import Array, Arrays
 from ..environments.making import check_same_spaces
 from ..interrupts import uninterrupted
-from ..worker.messages import Failure, Message, Ready, Reply, Request, Setup, WorkerError
+from ..worker.messages import (
+    Example,
+    Failure,
+    Message,
+    NeedsGraph,
+    Ready,
+    Reply,
+    Request,
+    Setup,
+    WorkerError,
+)
 
 START_LIMIT = 600.0  # seconds for the workers to make their environments
 
@@ -27,6 +37,7 @@ class Job:
     requests: dict[int, Request]
     info: Arrays  # what the batch's `info` holds, as far as it is known in advance
     replies: dict[int, Reply] = field(default_factory=dict)
+    paused: dict[int, Example] = field(default_factory=dict)  # the workers that wait for a graph
 
     def awaited(self) -> list[int]:
         """The workers that have not answered yet."""
@@ -50,6 +61,11 @@ class Dispatcher:
     def start(self) -> Ready:
         """Start the workers, and wait until all have made their environments."""
         self.backend.start(self._setups)
+        if self._setups[0].compile:
+            from .compiling.compiler import Compiler  # takes seconds, while the workers start
+
+            n_rows = max(len(setup.envs) for setup in self._setups)
+            self._compiler = Compiler(self._setups[0].agent, n_rows)
         deadline = time.monotonic() + START_LIMIT
         ready: dict[int, Ready] = {}
         while awaited := [setup.worker for setup in self._setups if setup.worker not in ready]:
@@ -95,13 +111,21 @@ class Dispatcher:
     def wait(self, timeout: float | None) -> bool:
         """Whether every worker has answered the oldest job within `timeout` seconds."""
         deadline = None if timeout is None else time.monotonic() + timeout
-        while awaited := self.pending[0].awaited():
-            left = None if deadline is None else deadline - time.monotonic()
-            if not (senders := self.backend.wait(awaited, left)):
-                return False
-            with uninterrupted():
-                for worker in senders:
-                    self._file(worker, self.backend.receive(worker))
+        job = self.pending[0]
+        while job.awaited():
+            if playing := [worker for worker in job.awaited() if worker not in job.paused]:
+                left = None if deadline is None else deadline - time.monotonic()
+                if not (senders := self.backend.wait(playing, left)):
+                    return False
+                with uninterrupted():
+                    for worker in senders:
+                        self._file(worker, self.backend.receive(worker))
+            else:
+                start = time.monotonic()
+                with uninterrupted():  # an export that is cut short leaves torch in disorder
+                    self._send_graphs(job)
+                if deadline is not None:  # the workers are not late for our compiling
+                    deadline += time.monotonic() - start
         return True
 
     def late(self) -> str:
@@ -116,12 +140,25 @@ class Dispatcher:
                 self.backend.cancel(worker, job.requests[worker].id)
 
     def _file(self, worker: int, message: Message) -> None:
-        owed = [job for job in self.pending if worker in job.awaited()]
+        owed = self._owed_by(worker)
         if isinstance(message, Failure):
             self._replace(worker, message, owed)
         elif isinstance(message, Reply) and message.id == owed[0].requests[worker].id:
             owed[0].replies[worker] = message
             self._running[worker] = message.running
+        elif isinstance(message, NeedsGraph) and message.id == owed[0].requests[worker].id:
+            owed[0].paused[worker] = message.example
+
+    def _owed_by(self, worker: int) -> list[Job]:
+        return [job for job in self.pending if worker in job.requests and worker not in job.replies]
+
+    def _send_graphs(self, job: Job) -> None:
+        """Give the paused workers their graphs, and again the requests that they have put off."""
+        for worker, example in list(job.paused.items()):
+            graph = self._compiler.graph_for(example)
+            del job.paused[worker]
+            for owed in self._owed_by(worker):
+                self.backend.send(worker, owed.requests[worker]._replace(graph=graph))
 
     def _replace(self, worker: int, failure: Failure, owed: list[Job]) -> None:
         """Start a worker in place of a lost one, and have it play its requests from the start."""
@@ -134,8 +171,8 @@ class Dispatcher:
         self._setups[worker] = dataclasses.replace(setup, seed=(*setup.seed, self._restarts))
         self.backend.start([self._setups[worker]])
         for job in owed:
-            request = job.requests[worker]
-            self.backend.send(worker, request._replace(running=self._running.get(worker)))
+            job.requests[worker] = job.requests[worker]._replace(running=self._running.get(worker))
+            self.backend.send(worker, job.requests[worker])
         warnings.warn(
             f"Restart {self._restarts} of {self._max_restarts}, with new episodes: {problem}",
             RuntimeWarning,

@@ -37,11 +37,12 @@ class EpisodeBatcher(Batcher):
         max_restarts: int = 0,
         n_threads: int = 1,
         device: str | torch.device = "cpu",
+        compile: bool = False,
     ) -> None:
         super().__init__(
             agent, env, n_envs=n_envs, n_workers=n_workers, backend=backend, seed=seed,
             max_episode_steps=max_episode_steps, info_keys=info_keys, max_pending=max_pending,
-            max_restarts=max_restarts, n_threads=n_threads, device=device,
+            max_restarts=max_restarts, n_threads=n_threads, device=device, compile=compile,
         )  # fmt: skip
         self._last: tuple[int, Arrays, Arrays, list[int] | None] | None = None
 

@@ -37,6 +37,8 @@ class SegmentBatcher(Batcher):
         max_restarts: how many times in all a worker that raises or dies is replaced.
         n_threads: torch's threads in each worker process.
         device: where the workers run the agent. Batches are on the CPU whatever it is.
+        compile: export the agent once, and have the workers run it with ONNX Runtime. It adds
+            seconds to the start, and takes a small network's step in a fraction of the time.
 
     Attributes:
         n_running: the environments that had not finished by the last batch.
@@ -59,13 +61,14 @@ class SegmentBatcher(Batcher):
         max_restarts: int = 0,
         n_threads: int = 1,
         device: str | torch.device = "cpu",
+        compile: bool = False,
     ) -> None:
         self._n_timesteps = whole_number("n_timesteps", n_timesteps, 1)
         self._autoreset = bool(autoreset)
         super().__init__(
             agent, env, n_envs=n_envs, n_workers=n_workers, backend=backend, seed=seed,
             max_episode_steps=max_episode_steps, info_keys=info_keys, max_pending=max_pending,
-            max_restarts=max_restarts, n_threads=n_threads, device=device,
+            max_restarts=max_restarts, n_threads=n_threads, device=device, compile=compile,
         )  # fmt: skip
         self._agent_info: Arrays = {}
         self._env_info: Arrays = {}

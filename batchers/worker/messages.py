@@ -9,6 +9,7 @@ from ..agent import Agent
 from ..data.arrays import Array, Arrays
 from ..data.schema import Schema
 from ..environments.making import EnvMaker, Spaces
+from .graph import Graph, Groups, Signature
 from .weights import WeightLayout
 
 
@@ -40,6 +41,7 @@ class Setup:
     n_threads: int
     episode_limit: int
     device: torch.device  # where the agent plays
+    compile: bool
 
 
 class Request(NamedTuple):
@@ -57,6 +59,7 @@ class Request(NamedTuple):
     weights: int = 0  # which weight memory to read
     policy_version: int = 0
     running: list[int] | None = None  # for a replacement worker: the rows that had not finished
+    graph: Graph | None = None  # for a worker that has paused for it
 
 
 class Reply(NamedTuple):
@@ -71,6 +74,20 @@ class Reply(NamedTuple):
     info_keys: tuple[set[str], set[str], set[str]] | None  # those seen, filled and unreadable
 
 
+class Example(NamedTuple):
+    """The inputs of a step that a worker has no graph for."""
+
+    signature: Signature
+    inputs: Groups
+
+
+class NeedsGraph(NamedTuple):
+    """A worker has paused. Until the graph comes, this is its answer to every request."""
+
+    id: int
+    example: Example
+
+
 class Ready(NamedTuple):
     """A worker has made its environments."""
 
@@ -83,4 +100,4 @@ class Failure(NamedTuple):
     reason: str
 
 
-Message = Ready | Reply | Failure
+Message = Ready | Reply | NeedsGraph | Failure

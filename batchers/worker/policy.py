@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..agent import Agent, reset_rows
+from ..agent import reset_rows
 from ..data.arrays import Array, Arrays
 from ..data.dict_tensor import DictTensor, unchecked
 from ..streams import Streams
 from .checks import AgentChecks
-from .messages import Request
+from .messages import Request, Setup
 from .record import Record
 from .weights import weight_loader
 
@@ -23,9 +23,8 @@ class Policy:
         first_state: the state before each row's first step in this request, `[rows, ...]` per key.
     """
 
-    def __init__(
-        self, agent: Agent, checks: AgentChecks, streams: Streams, device: torch.device
-    ) -> None:
+    def __init__(self, setup: Setup, checks: AgentChecks, streams: Streams) -> None:
+        agent, device = setup.agent, setup.device
         self._agent, self._checks, self._streams, self._device = agent, checks, streams, device
         self._load = weight_loader(agent)
         self._tensor: Callable[[Array], Tensor] = torch.from_numpy

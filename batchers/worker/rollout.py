@@ -5,6 +5,7 @@ from collections.abc import Callable
 from ..environments.simulator import Simulator
 from ..streams import Streams
 from .checks import AgentChecks
+from .compiled import CompiledPolicy
 from .messages import Reply, Request, Setup
 from .policy import Policy
 from .record import Record
@@ -21,7 +22,7 @@ class Rollout:
         self.streams = Streams(simulator.n, setup.device)
         self.schedule = Schedule(simulator, self.streams, setup.episode_limit)
         checks = AgentChecks(simulator.actions.leaves, setup.info_keys)
-        self.policy = Policy(setup.agent, checks, self.streams, setup.device)
+        self.policy = (CompiledPolicy if setup.compile else Policy)(setup, checks, self.streams)
 
     def begin(self, request: Request, slot: Slot, cancelled: Callable[[], bool]) -> None:
         """Get every part ready for `request`."""

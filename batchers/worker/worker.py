@@ -11,7 +11,8 @@ from torch import Tensor
 from ..environments.single import SingleSimulator
 from ..environments.vector import VectorSimulator
 from ..validation import require_device
-from .messages import Failure, Memory, Ready, Reply, Request, Setup
+from .compiled import CompiledPolicy, Paused
+from .messages import Failure, Memory, NeedsGraph, Ready, Reply, Request, Setup
 from .rollout import Rollout
 from .slot import Slot
 
@@ -41,6 +42,7 @@ class Worker:
         self._weights = weights
         self._state_dicts: dict[int, dict[str, Tensor]] = {}
         self._policy_version = 0
+        self._paused: NeedsGraph | None = None
 
     def start(self) -> Ready:
         """Make this worker's environments, and put its agent on its device."""
@@ -52,18 +54,24 @@ class Worker:
         return Ready(self._simulator.spaces)
 
     @torch.inference_mode()
-    def play(self, request: Request) -> Reply:
-        """Play `request` into the slot that it names."""
-        if request.policy_version != self._policy_version:
-            if request.weights not in self._state_dicts:
-                layout = self._setup.weight_layout
-                memory = self._weights[request.weights].view(layout.size)
-                self._state_dicts[request.weights] = layout.views(memory)
-            self._rollout.policy.load(self._state_dicts[request.weights])
-            self._policy_version = request.policy_version
-        slot = self._slots[request.slot]
-        self._rollout.begin(request, slot, lambda: request.id <= self.cancelled)
-        return self._rollout.play(request, slot)
+    def play(self, request: Request) -> Reply | NeedsGraph:
+        """Play `request` into the slot that it names, or pause in it until a graph comes."""
+        rollout, slot = self._rollout, self._slots[request.slot]
+        if isinstance(rollout.policy, CompiledPolicy):
+            if request.graph is not None:
+                rollout.policy.add(request.graph)
+            if self._paused and self._paused.example.signature not in rollout.policy.sessions:
+                return self._paused._replace(id=request.id)
+
+        paused, self._paused = self._paused, None
+        if paused is None or paused.id != request.id:
+            self._load_weights(request)
+            rollout.begin(request, slot, lambda: request.id <= self.cancelled)
+        try:
+            return rollout.play(request, slot)
+        except Paused as pause:
+            self._paused = NeedsGraph(request.id, pause.example)
+            return self._paused
 
     def failure(self, error: BaseException) -> Failure:
         """`error` in words, with the environment that was being called."""
@@ -75,3 +83,12 @@ class Worker:
     def close(self) -> None:
         """Close the environments."""
         self._simulator.close()
+
+    def _load_weights(self, request: Request) -> None:
+        if request.policy_version != self._policy_version:
+            if request.weights not in self._state_dicts:
+                layout = self._setup.weight_layout
+                memory = self._weights[request.weights].view(layout.size)
+                self._state_dicts[request.weights] = layout.views(memory)
+            self._rollout.policy.load(self._state_dicts[request.weights])
+            self._policy_version = request.policy_version

@@ -9,8 +9,8 @@ from torch import nn
 from batchers import NStep, env_spaces
 from batchers.agents import DeterministicAgent, QAgent, ddpg, dpo, dqn
 from batchers.agents.deterministic_agent import Critic
-from batchers.agents.networks import follow, target_of
-from batchers.agents.updates import adam, descend, minibatches, updates_due
+from batchers.agents.networks import polyak_update, target_of
+from batchers.agents.updates import adam, gradient_step, minibatches, updates_due
 from batchers.returns import td_target
 from tests.agents.probes import BOX, Aim, Forbidden, config, play
 from tests.helpers import Counter, close, counter, spoiled
@@ -72,7 +72,7 @@ def test_ddpgs_policy_loss_leaves_the_critic_alone_and_its_critic_loss_the_polic
     frames, actions = env_spaces(Aim)
     both = nn.ModuleDict({"a": DeterministicAgent(frames, actions), "c": Critic(frames, 2, 8)})
     sample = NStep(1, 0.9).push(play(both["a"], Aim))
-    descend(adam(both["a"], 0.1), ddpg.policy_loss(both["a"], both["c"], sample))
+    gradient_step(adam(both["a"], 0.1), ddpg.policy_loss(both["a"], both["c"], sample))
     assert reached(both) == {"a"}
     both.zero_grad()
     ddpg.critic_loss(both["c"], both["a"], both["c"], sample).backward()
@@ -80,9 +80,9 @@ def test_ddpgs_policy_loss_leaves_the_critic_alone_and_its_critic_loss_the_polic
 
 
 @pytest.mark.parametrize(("limit", "moved"), [(1.0, [-0.6, -0.8, 0]), (9.0, [-3, -4, 0])])
-def test_a_gradient_is_shortened_as_a_whole_and_never_lengthened(limit, moved):
+def test_a_gradient_is_clipped_as_a_whole_and_never_scaled_up(limit, moved):
     a, b, unused = weights = [nn.Parameter(torch.zeros(())) for _ in range(3)]
-    descend(torch.optim.SGD(weights, lr=1.0), 3 * a + 4 * b, limit)
+    gradient_step(torch.optim.SGD(weights, lr=1.0), 3 * a + 4 * b, limit)
     close(torch.stack([a, b, unused]), moved)
 
 
@@ -90,7 +90,7 @@ def test_a_target_follows_by_its_share():
     network = nn.Linear(1, 1)
     target, before = target_of(network), network.weight.item()
     network.weight.data += 1
-    follow(target, network, 0.25)
+    polyak_update(target, network, 0.25)
     close(target.weight, [[before + 0.25]])
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...data.arrays import Array
-from ...worker.messages import Message, Request
+from ...worker.messages import Message, NeedsGraph, Request
 from ...worker.slot import slot_size
 from ...worker.worker import Worker
 from ..local_memory import LocalMemory
@@ -52,6 +52,8 @@ class RolloutActor:
                 self._weights.view(len(weights))[:] = weights
                 self._policy_version = request.policy_version
             reply = self._worker.play(request._replace(slot=0, weights=0))
+            if isinstance(reply, NeedsGraph):
+                return reply, {}
             return reply, {request.slot: self._slot.view(slot_size(reply.schema, reply.n_steps))}
         except BaseException as error:
             return self._fail(error)

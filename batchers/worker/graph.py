@@ -1,0 +1,111 @@
+"""An agent's step as an ONNX graph, and a session of ONNX Runtime that runs it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import onnx_runtime
+from ..agent import Agent
+from ..data.arrays import Array, Arrays
+from ..data.schema import Columns
+from ..streams import Kind
+
+# A step's values by group and key. In the graph, each is named "group/key".
+# Inputs:  "state", "observation", "agent_info" and "noise".
+# Outputs: "output", "next_state", and the "scores" and the "mask" of each categorical choice.
+Groups = dict[str, Arrays]
+
+Signature = tuple[Columns, Columns]  # what a graph was made for: observations and agent_info
+
+
+class Graph(NamedTuple):
+    """One exported step. It holds no weights, so it serves for every `update`."""
+
+    signature: Signature
+    model: bytes
+    inputs: tuple[str, ...]  # those that the step uses
+    outputs: tuple[str, ...]
+    draws: tuple[tuple[str, Kind, tuple[int, ...]], ...]  # the key, kind and shape of a row's noise
+    weights: tuple[str, ...]  # the agent's tensors that are inputs too
+    constants: tuple[str, ...]  # and those that a session is made with
+    n_rows: int | None  # `None` if it takes any number; otherwise fewer rows are padded
+
+
+class Session:
+    """Runs a graph on buffers that stay in place, which halves the time of a small step."""
+
+    def __init__(self, graph: Graph, n_threads: int) -> None:
+        self.graph = graph
+        self._ort, self._n_threads = onnx_runtime.load(), n_threads
+        self._session: Any = None
+        self._weights: Arrays = {}
+        self._bound: int | None = None  # the number of rows that the buffers are made for
+
+    def load(self, agent: Agent) -> None:
+        """Take the weights that `agent` has now."""
+        for name in self.graph.weights:
+            if name in self._weights:
+                self._weights[name][...] = _tensor_of(agent, name)
+            else:
+                self._weights[name] = _tensor_of(agent, name).copy()
+        # Convolutions are fast only with weights that ONNX Runtime has rearranged, which it does
+        # when a session is made. For other layers, a new session would cost more than it gains.
+        if self._session is None or self.graph.constants:
+            self._bound = self._binding = self._session = None
+            self._constants = [_tensor_of(agent, name).copy() for name in self.graph.constants]
+            self._session = self._open()
+
+    def run(self, inputs: Groups, n: int) -> Groups:
+        """One step for n rows. The next call overwrites the arrays that this one returns."""
+        if n != self._bound:
+            return self._bind(inputs, n)
+        for group, key, buffer in self._inputs:
+            buffer[...] = inputs[group][key]
+        self._session.run_with_iobinding(self._binding)
+        return self._outputs
+
+    def _open(self) -> Any:
+        options = self._ort.SessionOptions()
+        options.intra_op_num_threads, options.inter_op_num_threads = self._n_threads, 1
+        options.log_severity_level = 4  # errors are raised, so it need not print them as well
+        options.add_external_initializers(
+            list(self.graph.constants), [self._value(array) for array in self._constants]
+        )
+        return self._ort.InferenceSession(self.graph.model, options, ["CPUExecutionProvider"])
+
+    def _bind(self, inputs: Groups, n: int) -> Groups:
+        """Make buffers for n rows. One plain run, which takes this step, gives the outputs'."""
+        self._bound = None
+        self._inputs: list[tuple[str, str, Array]] = []
+        self._outputs: Groups = {}
+        self._binding = self._session.io_binding()
+        feeds = self._feeds = dict(self._weights)
+        for name in self.graph.inputs:
+            group, _, key = name.partition("/")
+            # Padding repeats a real row, since zeros may be no input that the agent can take.
+            rows = np.minimum(np.arange(self.graph.n_rows or n), n - 1)
+            feeds[name] = np.ascontiguousarray(inputs[group][key][rows])
+            self._inputs.append((group, key, feeds[name][:n]))
+        for name, buffer in feeds.items():
+            self._binding.bind_ortvalue_input(name, self._value(buffer))
+
+        results = self._session.run(self.graph.outputs, feeds)
+        for name, result in zip(self.graph.outputs, results, strict=True):
+            group, _, key = name.partition("/")
+            buffer = result.copy()
+            self._binding.bind_ortvalue_output(name, self._value(buffer))
+            self._outputs.setdefault(group, {})[key] = buffer[:n]
+        self._bound = n
+        return self._outputs
+
+    def _value(self, array: Array) -> Any:
+        """`array` as ONNX Runtime takes it: the same memory, which must outlive the value."""
+        return self._ort.OrtValue.ortvalue_from_numpy(array)
+
+
+def _tensor_of(agent: Agent, name: str) -> Array:
+    """The parameter or buffer of this name. It is looked up anew, since loading may replace it."""
+    found: Any = agent
+    for part in name.split(".")[1:]:  # the first part stands for the agent itself
+        found = getattr(found, part)
+    return found.numpy(force=True)  # type: ignore[no-any-return]
