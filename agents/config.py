@@ -15,6 +15,8 @@ import numpy as np
 import torch
 import tyro
 
+from batchers import prestart_workers
+
 from .presets import PRESETS
 
 if TYPE_CHECKING:
@@ -130,7 +132,8 @@ def seed_for(config: TrainingConfig, purpose: str) -> int:
 def seeded(config: TrainingConfig) -> Iterator[None]:
     """Seed torch and set its threads inside the block, and restore both after it.
 
-    The algorithms draw all their random numbers on the CPU, whichever device they learn on.
+    The algorithms draw all their random numbers on the CPU, whichever device they learn on. Worker
+    processes begin to load here too, since the first optimizer keeps this one busy for seconds.
     """
     try:
         torch.ones(1).to(config.device).item()
@@ -140,7 +143,9 @@ def seeded(config: TrainingConfig) -> Iterator[None]:
             f'{str(error).splitlines()[0]}\nGive "cpu", or "cuda" with a GPU and a torch for it.'
         ) from None
     threads = torch.get_num_threads()
-    with torch.random.fork_rng(devices=[]):
+    in_processes = config.backend == "process" and config.n_workers > 0
+    workers = prestart_workers() if in_processes else contextlib.nullcontext()
+    with workers, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed_for(config, "learner"))
         torch.set_num_threads(config.n_threads)
         try:

@@ -4,6 +4,7 @@ from pathlib import Path as _Path
 
 from . import distributions, exploration, losses, normalization, returns
 from .agent import Agent
+from .backends.process.launching import prestart_workers
 from .buffers.n_step import NStep
 from .buffers.replay_buffer import ReplayBuffer
 from .collection.episodes import EpisodeBatcher
@@ -35,6 +36,7 @@ __all__ = [
     "flatten_space",
     "losses",
     "normalization",
+    "prestart_workers",
     "read_runs",
     "replay",
     "returns",

@@ -1,10 +1,6 @@
-"""Holds Ctrl-C back during the few lines that must not be cut in two.
+"""Holds Ctrl-C back during the few lines that must not be cut in two."""
 
-It runs three times per request, so it uses `_signal`. The functions of `signal` are the same ones,
-but try to turn each handler into an enum, which takes most of their time.
-"""
-
-import _signal as signal  # type: ignore[import-not-found]
+import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -90,9 +90,11 @@ class Streams:
         step = _mix(self._keys[self._live] + clock[:, None] * _GOLDEN)
         first = draw << 32
         element = np.arange(first, first + math.prod(shape[1:]), dtype=np.uint64)
-        bits = _mix(step[..., None] + element * _GOLDEN) >> np.uint64(12)
-        uniform = (bits.view(np.int64).astype(np.float64) + 0.5) * 2.0**-52
-        return _shaped(kind, torch.from_numpy(uniform)).reshape(steps, *shape)
+        # With the elements in front, NumPy's inner loops are long even if a row has two numbers.
+        bits = _mix((element * _GOLDEN)[:, None] + step.ravel())
+        bits >>= np.uint64(12)
+        uniform = torch.from_numpy(bits.view(np.int64)).double().add_(0.5).mul_(2.0**-52)
+        return np.ascontiguousarray(_shaped(kind, uniform).T).reshape(steps, *shape)
 
 
 class GivenNoise:
@@ -165,7 +167,10 @@ def _shaped(kind: Kind, uniform: Tensor) -> Array:
 
 
 def _mix(x: Array) -> Array:
-    """The output function of SplitMix64 (Steele, Lea and Flood, 2014), on uint64."""
-    x = (x ^ (x >> _MIX[0])) * _MIX[1]
-    x = (x ^ (x >> _MIX[2])) * _MIX[3]
-    return np.asarray(x ^ (x >> _MIX[4]))
+    """The output function of SplitMix64 (Steele, Lea and Flood, 2014), on uint64, in place."""
+    x ^= x >> _MIX[0]
+    x *= _MIX[1]
+    x ^= x >> _MIX[2]
+    x *= _MIX[3]
+    x ^= x >> _MIX[4]
+    return x

@@ -9,9 +9,9 @@ import contextlib
 import torch
 
 import batchers
-from batchers.distributions import Categorical
+from batchers.distributions import Categorical, Gaussian
 
-from .tasks import GRU, mlp
+from .tasks import GRU, GaussianMLP, mlp
 
 
 class Policy(batchers.Agent):
@@ -32,8 +32,14 @@ class RecurrentPolicy(Policy):
         return {"action": Categorical(logits=logits).sample()}, {"hidden": hidden}
 
 
+class GaussianPolicy(Policy):
+    def forward(self, state, observation, agent_info):
+        mean = self.net(observation["frame"])
+        return {"action": Gaussian(mean=mean, std=self.net.std).sample()}, state
+
+
 def agent_and_batcher(task, **settings):
-    agent = (RecurrentPolicy if task.network is GRU else Policy)(task.network)
+    agent = {GRU: RecurrentPolicy, GaussianMLP: GaussianPolicy}.get(task.network, Policy)(task.network)
     env = batchers.VectorEnvs(task.make_env) if task.native else task.make_env
     settings |= {"n_envs": task.n_envs, "seed": 0}
     if task.n_episodes:

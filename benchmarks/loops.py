@@ -1,29 +1,33 @@
-"""Contenders without a library: plain loops that store what a learner needs, and the ceiling."""
+"""Contenders without a library: plain loops that store what a learner needs."""
 
 import contextlib
-import multiprocessing
 
 import gymnasium as gym
 import numpy as np
 import torch
 
-from .tasks import GRU
+from .tasks import GRU, GaussianMLP
 
 
-def noises(task, n_actions):
-    """Gumbel noise for step after step, drawn in bulk. It makes the argmax of logits a sample."""
+def noises(task, space):
+    """Noise for step after step, drawn in bulk. Gumbel noise makes an argmax of logits a sample."""
     rng = np.random.default_rng()
     while True:
-        draws = rng.standard_exponential((128, task.n_envs, n_actions), np.float32)
-        yield from -np.log(draws + 1e-20)
+        if task.network is GaussianMLP:
+            size = (128, task.n_envs, *space.shape)
+            yield from GaussianMLP.std * rng.standard_normal(size, np.float32)
+        else:
+            yield from -np.log(
+                rng.standard_exponential((128, task.n_envs, space.n), np.float32) + 1e-20
+            )
 
 
-def sample(logits, noise):
+def sample_categorical(logits, noise):
     return (logits.numpy() + noise).argmax(1)
 
 
-def sample_as_usual(logits, noise):
-    return torch.distributions.Categorical(logits=logits).sample().numpy()
+def sample_gaussian(mean, noise):
+    return (mean.numpy() + noise).clip(-1, 1)
 
 
 def vector_env(task, mode=gym.vector.AutoresetMode.NEXT_STEP):
@@ -38,17 +42,19 @@ def transitions(terminated, truncated):
 
 
 @contextlib.contextmanager
-def segment_loop(task, n_threads=1, sample=sample):
+def segment_loop(task, n_threads=1):
     """Stores frames (the final ones too), actions, rewards, flags and infos, in reused arrays."""
     net, envs, size = task.network(), vector_env(task), (task.n_timesteps, task.n_envs)
     frame, _ = envs.reset(seed=0)
     frames = np.empty((task.n_timesteps + 1, *frame.shape), frame.dtype)
-    actions, rewards = np.empty(size, np.int64), np.empty(size, np.float32)
+    space = envs.single_action_space
+    actions, rewards = np.empty((*size, *space.shape), space.dtype), np.empty(size, np.float32)
     terminated, truncated = np.empty((2, *size), bool)
-    infos = [None] * task.n_timesteps  # ale-py's say which games a step belongs to
+    infos = [None] * task.n_timesteps  # in an asynchronous loop, they name each step's environments
     hidden = torch.zeros(task.n_envs, GRU.size) if task.network is GRU else None
     frames[-1], resetting = frame, np.zeros(task.n_envs, bool)
-    noise = noises(task, envs.single_action_space.n)
+    noise = noises(task, space)
+    sample = sample_gaussian if task.network is GaussianMLP else sample_categorical
 
     def play():
         nonlocal hidden, resetting
@@ -81,7 +87,7 @@ def episode_loop(task):
     """Each environment takes the next episode as soon as it is free, so that no step is wasted."""
     net, envs = task.network(), [task.make_env() for _ in range(task.n_envs)]
     current = np.stack([env.reset(seed=i)[0] for i, env in enumerate(envs)])
-    noise = noises(task, envs[0].action_space.n)
+    noise = noises(task, envs[0].action_space)
 
     def play():
         episodes = [[] for _ in range(task.n_episodes)]
@@ -89,7 +95,8 @@ def episode_loop(task):
         live = {i: next(waiting) for i in range(task.n_envs)}
         while live:
             frames = current[list(live)]
-            actions = sample(net(torch.from_numpy(frames)), next(noise)[: len(live)]).tolist()
+            logits = net(torch.from_numpy(frames))
+            actions = sample_categorical(logits, next(noise)[: len(live)]).tolist()
             for i, frame, action in zip(list(live), frames, actions, strict=True):
                 current[i], reward, terminated, truncated, _ = envs[i].step(action)
                 live[i].append((frame, action, reward, terminated, truncated))
@@ -100,59 +107,3 @@ def episode_loop(task):
         return sum(map(len, episodes))
 
     yield torch.inference_mode()(lambda k: sum(play() for _ in range(k)))
-
-
-@contextlib.contextmanager
-def ceiling(task, n_workers=2):
-    """Bare processes that only step and forward: they store nothing, and never wait."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.workloads"])
-    share, pipes = task._replace(n_envs=task.n_envs // n_workers), []
-    for _ in range(n_workers):
-        pipe, theirs = context.Pipe()
-        context.Process(target=_bare_process, args=(share, theirs), daemon=True).start()
-        theirs.close()
-        pipes.append(pipe)
-
-    def collect(k):
-        for pipe in pipes:
-            pipe.send(k)
-        return sum(pipe.recv() for pipe in pipes)
-
-    yield collect
-    for pipe in pipes:
-        pipe.send(0)
-
-
-@torch.inference_mode()
-def _bare_process(task, pipe):
-    torch.set_num_threads(1)
-    net, (frames, n_actions, step) = task.network(), _bare_envs(task)
-    tensor, noise = torch.from_numpy(frames), noises(task, n_actions)
-    while k := pipe.recv():
-        pipe.send(sum(step(sample(net(tensor), next(noise))) for _ in range(k * task.n_timesteps)))
-
-
-def _bare_envs(task):
-    """Frames, the number of actions, and `step`, which renews the frames and counts transitions."""
-    if task.native:
-        envs = vector_env(task)
-        frames = envs.reset()[0].copy()
-
-        def step(actions):
-            frames[:], _, terminated, truncated, _ = envs.step(actions)
-            return transitions(terminated, truncated)
-
-        return frames, envs.single_action_space.n, step
-
-    envs = [task.make_env() for _ in range(task.n_envs)]
-    frames = np.stack([env.reset()[0] for env in envs])
-
-    def step(actions):
-        for i, action in enumerate(actions.tolist()):
-            frames[i], _, terminated, truncated, _ = envs[i].step(action)
-            if terminated or truncated:
-                frames[i], _ = envs[i].reset()
-        return task.n_envs
-
-    return frames, envs[0].action_space.n, step

@@ -39,6 +39,29 @@ def native_pong(n, n_threads=1, n_groups=1):
     return AtariVectorEnv("pong", n_groups * n, batch_size=n, num_threads=n_threads, **rules)
 
 
+def envpool_pong(n, n_threads=1, n_groups=1):
+    """EnvPool's, likewise."""
+    import envpool
+
+    rules = {"repeat_action_probability": 0.25, "use_fire_reset": False}
+    size = {"num_envs": n_groups * n, "batch_size": n, "num_threads": n_threads}
+    return envpool.make_gymnasium("Pong-v5", **size, **rules)
+
+
+def cheetah():
+    import mujoco
+
+    mujoco.set_mju_user_warning(lambda _: None)  # or it writes a log into the working directory
+    return gym.make("HalfCheetah-v5", disable_env_checker=True)
+
+
+def envpool_cheetah(n, n_threads=1, n_groups=1):
+    import envpool
+
+    size = {"num_envs": n_groups * n, "batch_size": n, "num_threads": n_threads}
+    return envpool.make_gymnasium("HalfCheetah-v5", **size)
+
+
 class Sleepy(gym.Wrapper):
     """CartPole that sleeps at each step, like a simulator that runs somewhere else."""
 
@@ -94,6 +117,20 @@ class NatureCNN(nn.Sequential):
         return super().forward(frame.float().div_(255))
 
 
+class GaussianMLP(nn.Sequential):
+    """Gives the mean of HalfCheetah's six actions."""
+
+    std = 0.5
+
+    def __init__(self):
+        super().__init__(
+            nn.Linear(17, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh(), head(256, 6)
+        )
+
+    def forward(self, frame):
+        return super().forward(frame.float())
+
+
 class GRU(nn.Module):
     size = 64
 
@@ -121,10 +158,11 @@ class Task(NamedTuple):
 CARTPOLE = Task()
 PONG = Task(pong, NatureCNN, n_envs=8, n_timesteps=64)
 NATIVE_PONG = PONG._replace(make_env=native_pong, native=True)
+ENVPOOL_PONG = PONG._replace(make_env=envpool_pong, native=True)
+CHEETAH = Task(cheetah, GaussianMLP, n_timesteps=64)
+ENVPOOL_CHEETAH = CHEETAH._replace(make_env=envpool_cheetah, native=True)
 NATIVE_CARTPOLE = Task(native_cartpole, n_envs=1024, native=True)
 SHORT = Task(n_timesteps=5)
 RECURRENT = Task(network=GRU)
 EPISODES = Task(Unequal, n_episodes=64)
 SLEEPY = Task(Sleepy, n_envs=1, n_timesteps=64)
-# Just longer than the interval at which a silent worker is looked at.
-SLOW = Task(partial(Sleepy, 1.05), n_envs=1, n_timesteps=1)

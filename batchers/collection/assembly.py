@@ -36,8 +36,11 @@ def assemble(job: Job, slots: Sequence[Sequence[Memory]]) -> TemporalDictTensor:
     kept = lengths.nonzero()[0]
 
     dense = all(reply.lockstep for reply in job.replies.values())
-    columns = _columns(tuple(job.replies[worker].schema for worker in tables))
-    batch = _allocate(columns, len(kept), int(lengths.max()), dense)
+    columns, step_size = _columns(tuple(job.replies[worker].schema for worker in tables))
+    n_timesteps = int(lengths.max())
+    _make_room(len(kept), n_timesteps, step_size)
+    new = np.empty if dense else np.zeros  # a dense batch has no padding
+    batch = {key: new((len(kept), n_timesteps, *s), dtype) for key, (s, dtype) in columns.items()}
     state: Arrays = {}
     for worker, table in tables.items():
         rows, named = job.rows[worker], table.view(batch_dtype(job.replies[worker].schema))
@@ -59,7 +62,7 @@ def assemble(job: Job, slots: Sequence[Sequence[Memory]]) -> TemporalDictTensor:
         {key: torch.from_numpy(array) for key, array in batch.items()},
         torch.from_numpy(lengths[kept]),
         {key: torch.from_numpy(values[kept]) for key, values in info.items()},
-        int(lengths.max()),
+        n_timesteps,
     )
 
 
@@ -89,8 +92,8 @@ def _place(records: Array, batch: Arrays, places: Array) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def _columns(schemas: tuple[Schema, ...]) -> Columns:
-    """The columns of a batch, from the schemas of its workers."""
+def _columns(schemas: tuple[Schema, ...]) -> tuple[Columns, int]:
+    """The columns of a batch and the bytes of one step, from the schemas of its workers."""
     columns: Columns = {}
     for schema in schemas:
         fields: Any = batch_dtype(schema).fields
@@ -106,17 +109,20 @@ def _columns(schemas: tuple[Schema, ...]) -> Columns:
             columns[key] = shape, wider(dtype, field.base)
     if columns:
         columns["_episode_return"] = (), np.dtype(np.float32)
-    return columns
+    return columns, sum(math.prod(shape) * dtype.itemsize for shape, dtype in columns.values())
 
 
-def _allocate(columns: Columns, n_rows: int, n_timesteps: int, dense: bool) -> Arrays:
-    """An array `[B, T, ...]` for each column: zeros, unless all of it is about to be written."""
-    step = sum(math.prod(shape) * dtype.itemsize for shape, dtype in columns.values())
-    if n_rows * n_timesteps * step > _UNCHECKED:
+def _make_room(n_rows: int, n_timesteps: int, step_size: int) -> None:
+    """Refuse a batch that cannot fit, and have the allocator ready for one that can."""
+    size = n_rows * n_timesteps * step_size
+    if size > _UNCHECKED:
         require_memory(
-            n_rows * n_timesteps * step,
+            size,
             f"A batch of {n_rows:,} rows, padded to {n_timesteps:,} steps,",
             "Ask for fewer rows, lower max_episode_steps, or free some memory and try again.",
         )
-    new = np.empty if dense else np.zeros
-    return {key: new((n_rows, n_timesteps, *s), dtype) for key, (s, dtype) in columns.items()}
+    else:
+        # glibc keeps freed memory for reuse only up to twice the largest block that it has seen.
+        # Unless it sees one as large as the whole batch, each batch is built on fresh pages, and
+        # the page faults take as long as the copying.
+        np.empty(size, np.uint8)

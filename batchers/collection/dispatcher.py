@@ -1,5 +1,6 @@
 """The caller's side of the workers: which requests are in flight, with which weights."""
 
+import contextlib
 import dataclasses
 import itertools
 import time
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 from ..backends import Backend
+from ..backends.process.backend import ProcessBackend
+from ..backends.process.launching import prestart_workers
 from ..data.arrays import Array, Arrays
 from ..environments.making import check_same_spaces
 from ..interrupts import uninterrupted
@@ -60,12 +63,14 @@ class Dispatcher:
 
     def start(self) -> Ready:
         """Start the workers, and wait until all have made their environments."""
-        self.backend.start(self._setups)
-        if self._setups[0].compile:
-            from .compiling.compiler import Compiler  # takes seconds, while the workers start
+        first = self._setups[0]
+        in_processes = isinstance(self.backend, ProcessBackend)
+        with prestart_workers(first.n_threads) if in_processes else contextlib.nullcontext():
+            if first.compile:
+                from .compiling.compiler import Compiler  # slow, so it overlaps the workers' start
 
-            n_rows = max(len(setup.envs) for setup in self._setups)
-            self._compiler = Compiler(self._setups[0].agent, n_rows)
+                self._compiler = Compiler(first.agent, n_rows=len(first.envs))  # the largest share
+            self.backend.start(self._setups)
         deadline = time.monotonic() + START_LIMIT
         ready: dict[int, Ready] = {}
         while awaited := [setup.worker for setup in self._setups if setup.worker not in ready]:

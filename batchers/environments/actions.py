@@ -45,9 +45,16 @@ class Actions:
         """The same for a vector environment: one action of the batched space."""
         parts = []
         for leaf, name, low, high in self._parts:
-            parts.append(_clipped(leaf, output[leaf.key], np.asarray(low), np.asarray(high)))
-            after[name][...] = parts[-1]
-        return nest(self.space, iter(parts))
+            action = output[leaf.key]
+            if type(low) is int:  # Discrete, with a check that suits a thousand rows
+                values = action.astype(leaf.dtype)
+                if action.item(action.argmin()) < low or action.item(action.argmax()) > high:
+                    _refuse(leaf, action, (action < low) | (action > high))
+            else:
+                values = _clipped(leaf, action, low, high)
+            after[name][...] = values
+            parts.append(values)
+        return nest(self.space, iter(parts)) if self.leaves[0].path else parts[0]
 
 
 def _clipped(leaf: Leaf, action: Array, low: Array, high: Array) -> Array:

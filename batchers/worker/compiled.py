@@ -93,6 +93,6 @@ class CompiledPolicy(Policy):
             raise Paused(Example(signature, copies))
         self._session = self.sessions[signature]
         if self._loaded is not self._session:
-            self._session.load(self._agent)
+            self._session.load(self._agent, moved=not self._load.in_place)
             self._loaded = self._session
         self._schema = record.schema

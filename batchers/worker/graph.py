@@ -1,5 +1,6 @@
 """An agent's step as an ONNX graph, and a session of ONNX Runtime that runs it."""
 
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,18 +42,19 @@ class Session:
         self._weights: Arrays = {}
         self._bound: int | None = None  # the number of rows that the buffers are made for
 
-    def load(self, agent: Agent) -> None:
-        """Take the weights that `agent` has now."""
-        for name in self.graph.weights:
-            if name in self._weights:
-                self._weights[name][...] = _tensor_of(agent, name)
-            else:
-                self._weights[name] = _tensor_of(agent, name).copy()
+    def load(self, agent: Agent, moved: bool = True) -> None:
+        """Act with the weights that `agent` has now. The session reads them where they lie.
+
+        `moved` is false if they are known to lie where they did at the last call.
+        """
+        if moved or self._session is None:
+            self._weights = {name: _memory_of(agent, name) for name in self.graph.weights}
+            self._bound = None
         # Convolutions are fast only with weights that ONNX Runtime has rearranged, which it does
         # when a session is made. For other layers, a new session would cost more than it gains.
         if self._session is None or self.graph.constants:
             self._bound = self._binding = self._session = None
-            self._constants = [_tensor_of(agent, name).copy() for name in self.graph.constants]
+            self._constants = [_memory_of(agent, name) for name in self.graph.constants]
             self._session = self._open()
 
     def run(self, inputs: Groups, n: int) -> Groups:
@@ -77,7 +79,7 @@ class Session:
         """Make buffers for n rows. One plain run, which takes this step, gives the outputs'."""
         self._bound = None
         self._inputs: list[tuple[str, str, Array]] = []
-        self._outputs: Groups = {}
+        self._outputs: Groups = {}  # views, which also keep the whole buffers alive
         self._binding = self._session.io_binding()
         feeds = self._feeds = dict(self._weights)
         for name in self.graph.inputs:
@@ -103,9 +105,9 @@ class Session:
         return self._ort.OrtValue.ortvalue_from_numpy(array)
 
 
-def _tensor_of(agent: Agent, name: str) -> Array:
-    """The parameter or buffer of this name. It is looked up anew, since loading may replace it."""
-    found: Any = agent
-    for part in name.split(".")[1:]:  # the first part stands for the agent itself
-        found = getattr(found, part)
-    return found.numpy(force=True)  # type: ignore[no-any-return]
+def _memory_of(agent: Agent, name: str) -> Array:
+    """The parameter or buffer of this name, as an array that shares its memory."""
+    tensor = operator.attrgetter(name.removeprefix("agent."))(agent)
+    if not tensor.is_contiguous():
+        tensor.data = tensor.data.contiguous()
+    return tensor.detach().numpy()  # type: ignore[no-any-return]

@@ -13,7 +13,7 @@ from ..streams import Streams
 from .checks import AgentChecks
 from .messages import Request, Setup
 from .record import Record
-from .weights import weight_loader
+from .weights import WeightLoader
 
 
 class Policy:
@@ -26,7 +26,7 @@ class Policy:
     def __init__(self, setup: Setup, checks: AgentChecks, streams: Streams) -> None:
         agent, device = setup.agent, setup.device
         self._agent, self._checks, self._streams, self._device = agent, checks, streams, device
-        self._load = weight_loader(agent)
+        self._load = WeightLoader(agent)
         self._tensor: Callable[[Array], Tensor] = torch.from_numpy
         if device.type != "cpu":
             self._tensor = lambda values: torch.from_numpy(values).to(device)

@@ -14,13 +14,15 @@ class Slot:
 
     def __init__(self, memory: Memory, n_workers: int) -> None:
         self.n_steps = 0
+        self.schema = Schema((), (), ())
         self._memory, self._n_workers = memory, n_workers
         self._size = 0  # the bytes that the memory is known to have
 
     def clear(self, schema: Schema, capacity: int) -> None:
         """Start again from the top, with room for at least `capacity` steps."""
         self.n_steps = 0
-        self._map(schema, max(capacity, self._size // step_dtype(schema).itemsize))
+        if schema is not self.schema or capacity > len(self._bytes):
+            self._map(schema, max(capacity, self._size // step_dtype(schema).itemsize))
 
     def append(self, record: Record) -> None:
         """Store the record's steps, but for those that it skips."""
@@ -55,7 +57,8 @@ class Slot:
 
 def read_slot(memory: Memory, schema: Schema, n_steps: int) -> Array:
     """A view of a slot's steps, `[n_steps]`."""
-    return memory.view(slot_size(schema, n_steps)).view(step_dtype(schema))
+    dtype = step_dtype(schema)
+    return memory.view(n_steps * dtype.itemsize).view(dtype)
 
 
 def slot_size(schema: Schema, n_steps: int) -> int:

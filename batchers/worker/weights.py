@@ -58,21 +58,27 @@ class WeightLayout:
                 )
 
 
-def weight_loader(agent: Agent) -> Callable[[Mapping[str, Tensor]], object]:
-    """What loads checked weights: a plain copy, unless a module has its own way of loading."""
-    names = agent.state_dict().keys()
-    tensors = dict(agent.named_parameters()) | dict(agent.named_buffers())
-    if not names <= tensors.keys() or any(map(_loads_itself, agent.modules())):
-        return agent.load_state_dict
-    # An agent may replace a buffer while it acts, so each tensor is looked up when it is needed.
-    paths = {name: name.rpartition(".") for name in names}
-    places = [(name, agent.get_submodule(owner), key) for name, (owner, _, key) in paths.items()]
+class WeightLoader:
+    """Loads checked weights into an agent.
 
-    def load(weights: Mapping[str, Tensor]) -> None:
-        for name, module, key in places:
+    Attributes:
+        in_place: whether that is a plain copy. If a module has its own way of loading, which may
+            replace its tensors, this is false and `load_state_dict` is called.
+    """
+
+    def __init__(self, agent: Agent) -> None:
+        self._agent, names = agent, agent.state_dict().keys()
+        tensors = dict(agent.named_parameters()) | dict(agent.named_buffers())
+        self.in_place = names <= tensors.keys() and not any(map(_loads_itself, agent.modules()))
+        paths = {name: name.rpartition(".") for name in names if self.in_place}
+        self._places = [(n, agent.get_submodule(owner), key) for n, (owner, _, key) in paths.items()]
+
+    def __call__(self, weights: Mapping[str, Tensor]) -> None:
+        if not self.in_place:
+            self._agent.load_state_dict(weights)
+        # An agent may replace a buffer while it acts, so each tensor is looked up anew.
+        for name, module, key in self._places:
             getattr(module, key).copy_(weights[name])
-
-    return load
 
 
 def _loads_itself(module: nn.Module) -> bool:

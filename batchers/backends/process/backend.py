@@ -4,11 +4,13 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import select
 import signal
 import sys
 import time
 from collections.abc import Sequence
-from multiprocessing.connection import Connection, wait
+from multiprocessing import connection
+from multiprocessing.connection import Connection
 
 from ...worker.messages import Failure, Message, Request, Setup
 from ..pickling import own_part, pickle_setup
@@ -53,14 +55,14 @@ class ProcessBackend:
 
     def wait(self, workers: Sequence[int], timeout: float | None) -> list[int]:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        pipes = [self._pipes[worker] for worker in workers]
+        pipes = {worker: self._pipes[worker] for worker in workers}
         while True:
             left = max(deadline - time.monotonic(), 0)
-            if readable := wait(pipes, min(left, _LIVENESS)):
-                return [worker for worker in workers if self._pipes[worker] in readable]
+            if readable := _readable(pipes, min(left, _LIVENESS)):
+                return readable
             dead = [worker for worker in workers if self._processes[worker].poll() is not None]
             if dead or left <= _LIVENESS:
-                self._silent.update(worker for worker in dead if not wait([self._pipes[worker]], 0))
+                self._silent.update(set(dead) - set(_readable(pipes, 0)))
                 return dead
 
     def receive(self, worker: int) -> Message:
@@ -111,6 +113,19 @@ class ProcessBackend:
             self._processes[worker].end(patience=1.0)  # `receive` will report it
             if not isinstance(error, OSError):
                 raise
+
+
+def _readable(pipes: dict[int, Connection], timeout: float) -> list[int]:
+    """The workers whose pipe has a message or is closed; none after `timeout` seconds."""
+    if sys.platform == "win32":
+        ready = connection.wait(pipes.values(), timeout)
+        return [worker for worker, pipe in pipes.items() if pipe in ready]
+    # `connection.wait` would do here too, but it takes longer than the rest of a reply's way.
+    events = select.poll()
+    for pipe in pipes.values():
+        events.register(pipe, select.POLLIN)
+    ready = dict(events.poll(1000 * timeout))
+    return [worker for worker, pipe in pipes.items() if pipe.fileno() in ready]
 
 
 def _cause_of_death(code: int | None) -> str:

@@ -21,6 +21,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from ...interrupts import uninterrupted
+from ...validation import whole_number
 from ...worker.messages import WorkerError
 
 FORK = sys.platform == "linux"
@@ -75,9 +76,7 @@ class Launcher:
     def _fork(self, fds: list[int], n_threads: int) -> Process:
         # No local variable holds the `_ForkServer`, or a traceback would keep it running.
         with uninterrupted():
-            self._server = _servers.get((os.getpid(), n_threads))
-            if self._server is None or self._server.process.poll() is not None:
-                self._server = _servers[os.getpid(), n_threads] = _ForkServer(n_threads)
+            self._server = _running_server(n_threads)
         server = self._server.process
         variables, folder, path = self._surroundings
         status, theirs = multiprocessing.Pipe()
@@ -131,6 +130,32 @@ class _ForkServer:
 
 # By the caller's pid, since it may fork, and by `n_threads`, which libraries read as they load.
 _servers: MutableMapping[tuple[int, int], _ForkServer] = weakref.WeakValueDictionary()
+
+
+def _running_server(n_threads: int) -> _ForkServer:
+    server = _servers.get((os.getpid(), n_threads))
+    if server is None or server.process.poll() is not None:
+        server = _servers[os.getpid(), n_threads] = _ForkServer(n_threads)
+    return server
+
+
+@contextlib.contextmanager
+def prestart_workers(n_threads: int = 1) -> Iterator[None]:
+    """A block in which worker processes start sooner. It has an effect on Linux only.
+
+    Workers come from a process that takes seconds to import torch. This starts it in the
+    background, while you build an agent, and keeps it between one batcher and the next.
+
+    Args:
+        n_threads: that of the batchers to come.
+    """
+    n_threads = whole_number("n_threads", n_threads, 1)
+    with uninterrupted():
+        held = [_running_server(n_threads)] if FORK else []
+    try:
+        yield
+    finally:
+        held.clear()  # or a traceback would keep it running
 
 
 def _watched(child: subprocess.Popen[bytes]) -> Process:

@@ -3,11 +3,11 @@
 import contextlib
 import os
 import pickle
-import queue
 import signal
 import sys
 import threading
 import time
+from collections import deque
 from multiprocessing import connection
 from typing import NoReturn
 
@@ -58,10 +58,9 @@ def _serve(pipe: connection.Connection, memories: list[SharedMemory]) -> None:
         del common
         remove_openmp_marker()
         worker = Worker(setup, memories[:n_weights], memories[n_weights:])
-        requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
-        threading.Thread(target=_listen, args=(pipe, requests, worker), daemon=True).start()
+        requests = _Requests(pipe, worker)
         pipe.send_bytes(cloudpickle.dumps(worker.start()))
-        while (request := requests.get()) is not None:
+        while (request := requests.take()) is not None:
             pipe.send_bytes(pickle.dumps(worker.play(request), pickle.HIGHEST_PROTOCOL))
     except BaseException as error:
         with contextlib.suppress(OSError):
@@ -70,23 +69,50 @@ def _serve(pipe: connection.Connection, memories: list[SharedMemory]) -> None:
         worker.close()
 
 
-def _listen(
-    pipe: connection.Connection, requests: queue.SimpleQueue[Request | None], worker: Worker
-) -> None:
-    """Keep the pipe empty, so that `execute` never waits for a worker that is busy."""
-    last = -1
-    with contextlib.suppress(EOFError, OSError):
-        while True:
-            message = pickle.loads(pipe.recv_bytes())
-            if isinstance(message, Request):
-                last = message.id
-                requests.put(message)
-            else:
-                worker.cancelled = message
-    worker.cancelled = last
-    requests.put(None)
-    time.sleep(2.5)  # for the environments to close; one of them must be stuck if this returns
-    kill(os.getpid())
+class _Requests:
+    """What comes through the pipe: requests, the ids of cancelled ones, and the caller's hang-up.
+
+    An idle worker reads the pipe itself, so that a request wakes one thread and not two. While it
+    is busy, a listener looks at the pipe now and then. That way a cancellation is noticed, and a
+    full pipe does not keep `execute` waiting.
+    """
+
+    def __init__(self, pipe: connection.Connection, worker: Worker) -> None:
+        self._pipe, self._worker = pipe, worker
+        self._queue: deque[Request] = deque()
+        self._reading = threading.Lock()  # an idle worker holds it, so the listener sleeps as well
+        self._hung_up = False
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def take(self) -> Request | None:
+        """Wait for the next request. `None` means that the caller has hung up."""
+        with self._reading:
+            while not self._queue and not self._hung_up:
+                self._read()
+            return None if self._hung_up else self._queue.popleft()
+
+    def _listen(self) -> None:
+        while not self._hung_up:
+            time.sleep(0.02)
+            with self._reading:
+                while not self._hung_up and self._read(only_if_there=True):
+                    pass
+        time.sleep(2.5)  # for the environments to close; one of them must be stuck if this returns
+        kill(os.getpid())
+
+    def _read(self, only_if_there: bool = False) -> bool:
+        """Deal with one message. Returns whether there was one."""
+        try:
+            if only_if_there and not self._pipe.poll():
+                return False
+            message = pickle.loads(self._pipe.recv_bytes())
+        except (EOFError, OSError):
+            self._hung_up, message = True, sys.maxsize  # which cancels every request
+        if isinstance(message, Request):
+            self._queue.append(message)
+        else:
+            self._worker.cancelled = message
+        return True
 
 
 def _watch(parent: int) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from onnxscript import ir
+from onnxscript import ir, optimizer
 
 from ...agent import Agent
 from .refusals import Line, is_agents_code, line_of, refusal
@@ -64,23 +64,30 @@ def take_out_weights(model: ir.Model, names: set[str]) -> tuple[list[str], list[
         constants to be given when a session is made.
     """
     graph = model.graph
-    ir.passes.common.RemoveUnusedNodesPass()(model)
-    for unused in [value for value in graph.inputs if not value.uses()]:
-        graph.inputs.remove(unused)
-    inputs, weights, constants = [str(value.name) for value in graph.inputs], [], []
-    for name in [name for name in graph.initializers if name in names]:
-        value: Any = graph.initializers[name]
-        if any(use.node.op_type == "Conv" for use in value.uses()):
-            old = value.const_value
-            value.const_value = ir.ExternalTensor(
-                "weights", 0, old.nbytes, old.dtype, shape=old.shape, name=name
-            )
-            constants.append(name)
+    optimizer.remove_unused_nodes(model)
+    tensors = [graph.initializers.pop(name) for name in list(graph.initializers) if name in names]
+    for tensor in tensors:  # as inputs, so that no value of today's is folded into the graph
+        tensor.const_value = None
+        graph.inputs.append(tensor)
+    optimizer.fold_constants(model)
+    optimizer.remove_unused_nodes(model)
+
+    inputs, weights, constants = [], [], []
+    values: list[Any] = list(graph.inputs)
+    for value in values:
+        if not value.uses():
+            graph.inputs.remove(value)
+        elif value.name not in names:
+            inputs.append(value.name)
+        elif all(use.node.op_type != "Conv" for use in value.uses()):
+            weights.append(value.name)
         else:
-            del graph.initializers[name]
-            value.const_value = None
-            graph.inputs.append(value)
-            weights.append(name)
+            graph.inputs.remove(value)
+            value.const_value = ir.ExternalTensor(
+                "weights", 0, None, value.dtype, shape=value.shape, name=value.name
+            )
+            graph.register_initializer(value)
+            constants.append(value.name)
     return inputs, weights, constants
 
 
