@@ -6,10 +6,10 @@ BIN := $(VENV)/bin
 PINS = $$($(BIN)/python -c 'import sys; print("-c constraints.txt" if sys.version_info[:2] == (3, 11) else "")') \
 	$$(grep '^torch==' constraints.txt)
 
-.PHONY: demo course test test-course test-ray envs lint docs benchmark
+.PHONY: demo course test test-compiled test-course test-ray envs lint docs benchmark
 
 demo: $(VENV)/.with-core
-	$(BIN)/batchers train a2c CartPole-v1
+	$(BIN)/batchers train a2c CartPole-v1 --compile
 
 course: $(VENV)/.with-course
 	$(BIN)/python -m batchers.tutorials course
@@ -17,6 +17,9 @@ course: $(VENV)/.with-course
 
 test: $(VENV)/.with-test
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n 2
+
+test-compiled: $(VENV)/.with-test
+	$(BIN)/pytest -n 2 -m "compiled and not ray"
 
 test-course: $(VENV)/.with-test
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n 2 -m course

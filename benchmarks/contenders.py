@@ -39,7 +39,9 @@ class GaussianPolicy(Policy):
 
 
 def agent_and_batcher(task, **settings):
-    agent = {GRU: RecurrentPolicy, GaussianMLP: GaussianPolicy}.get(task.network, Policy)(task.network)
+    agent = {GRU: RecurrentPolicy, GaussianMLP: GaussianPolicy}.get(task.network, Policy)(
+        task.network
+    )
     env = batchers.VectorEnvs(task.make_env) if task.native else task.make_env
     settings |= {"n_envs": task.n_envs, "seed": 0}
     if task.n_episodes:
@@ -48,19 +50,16 @@ def agent_and_batcher(task, **settings):
 
 
 @contextlib.contextmanager
-def ours(task, max_pending=1, **settings):
-    """An `update` before every request, and `max_pending` requests in flight."""
-    agent, batcher = agent_and_batcher(task, max_pending=max_pending, **settings)
+def ours(task, **settings):
+    """An `update` before every request, which is blocking."""
+    agent, batcher = agent_and_batcher(task, **settings)
     request = [task.n_episodes] if task.n_episodes else []
 
     def collect(k):
         steps = 0
-        for i in range(k + max_pending - 1):
-            if i < k:
-                batcher.update(agent.state_dict())
-                batcher.execute(*request)
-            if i >= max_pending - 1:
-                steps += int(batcher.get().lengths.sum())
+        for _ in range(k):
+            batcher.update(agent.state_dict())
+            steps += int(batcher.collect(*request).lengths.sum())
         return steps
 
     with batcher:

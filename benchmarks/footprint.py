@@ -1,29 +1,36 @@
-"""What workers cost besides their steps: the time to start, memory, and CPU while they wait."""
+"""What a batcher costs besides its steps: the time to its first batch, and its workers' memory."""
 
+import json
+import statistics
+import subprocess
+import sys
 import time
 
 import psutil
+import torch
 
+from . import tasks
 from .contenders import agent_and_batcher
-from .tasks import CARTPOLE
 
 
-def footprint(n_workers, _round):
-    """Memory and CPU are summed over every process that the batcher starts."""
-    before = set(psutil.Process().children(recursive=True))
+def footprint(task_name, _round, compile):
+    """Measured in a new interpreter, since imports are much of the cost."""
+    code = f"from {__name__} import measure; measure({task_name!r}, {compile})"
+    return json.loads(subprocess.check_output([sys.executable, "-c", code]))
+
+
+def measure(task_name, compile):
+    torch.set_num_threads(1)
+    torch.optim.Adam([torch.zeros(1)])  # a training script has one, and it imports much of torch
     start = time.perf_counter()
-    agent, batcher = agent_and_batcher(CARTPOLE, n_workers=n_workers)
+    task = getattr(tasks, task_name)._replace(n_timesteps=4)
+    agent, batcher = agent_and_batcher(task, compile=compile)
     with batcher:
         batcher.collect()
         seconds = time.perf_counter() - start
-        for _ in range(5):  # memory is copied when it is first written
+        for _ in range(20):  # a forked process copies memory when it first writes to it
             batcher.update(agent.state_dict())
             batcher.collect()
-        processes = set(psutil.Process().children(recursive=True)) - before
-        megabytes = sum(process.memory_full_info().uss for process in processes) / 1e6
-
-        for process in processes:
-            process.cpu_percent()  # each call reports on the time since the last
-        time.sleep(1)
-        idle = sum(process.cpu_percent() for process in processes)
-    return {"workers": n_workers, "seconds": seconds, "megabytes": megabytes, "idle_percent": idle}
+        workers = [p for p in psutil.Process().children(recursive=True) if not p.children()]
+        megabytes = statistics.mean(worker.memory_full_info().uss for worker in workers) / 1e6
+    print(json.dumps({"seconds": seconds, "megabytes": megabytes}))

@@ -1,6 +1,7 @@
 """Contenders without a library: plain loops that store what a learner needs."""
 
 import contextlib
+import functools
 
 import gymnasium as gym
 import numpy as np
@@ -71,19 +72,12 @@ def segment_loop(task, n_threads=1):
                 resetting = terminated[t] | truncated[t]
         return transitions(terminated, truncated)
 
-    @torch.inference_mode()
-    def collect(k):
-        torch.set_num_threads(n_threads)
-        steps = sum(play() for _ in range(k))
-        torch.set_num_threads(1)
-        return steps
-
     with contextlib.closing(envs):
-        yield collect
+        yield functools.partial(_repeat, play, n_threads)
 
 
 @contextlib.contextmanager
-def episode_loop(task):
+def episode_loop(task, n_threads=1):
     """Each environment takes the next episode as soon as it is free, so that no step is wasted."""
     net, envs = task.network(), [task.make_env() for _ in range(task.n_envs)]
     current = np.stack([env.reset(seed=i)[0] for i, env in enumerate(envs)])
@@ -106,4 +100,12 @@ def episode_loop(task):
                         del live[i]
         return sum(map(len, episodes))
 
-    yield torch.inference_mode()(lambda k: sum(play() for _ in range(k)))
+    yield functools.partial(_repeat, play, n_threads)
+
+
+@torch.inference_mode()
+def _repeat(play, n_threads, k):
+    torch.set_num_threads(n_threads)
+    steps = sum(play() for _ in range(k))
+    torch.set_num_threads(1)
+    return steps

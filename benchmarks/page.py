@@ -28,7 +28,7 @@ def main():
     blocks = tables(measured) | {"hardware": hardware(stored["machine"], measured)}
     if compared := list(comparisons(measured)):
         chart(compared).savefig(PAGE.with_suffix(".png"), dpi=110)
-        blocks["chart"] = "![Each ratio of the table below, beside its target](speed.png)"
+        blocks["chart"] = "![The ratios of the table below](speed.png)"
 
     def fill(match):
         return f"<!-- {match[1]} -->\n{blocks.get(match[1], 'Not measured.')}\n<!-- end -->"

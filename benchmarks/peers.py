@@ -21,20 +21,18 @@ def unvalidated():
 
 
 @contextlib.contextmanager
-def stable_baselines3(task, tuned=True):
-    """On `DummyVecEnv`. Tuned, it has no Monitor, no argument validation and a linear critic."""
+def stable_baselines3(task):
+    """On `DummyVecEnv`, with no Monitor, no argument validation and a linear critic."""
     from stable_baselines3 import A2C
-    from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import DummyVecEnv
 
-    bare = [task.make_env] * task.n_envs
-    envs = DummyVecEnv(bare) if tuned else make_vec_env(task.make_env, task.n_envs)
-    layers = {"net_arch": {"pi": [64, 64], "vf": []}} if tuned else {}
+    envs = DummyVecEnv([task.make_env] * task.n_envs)
+    layers = {"net_arch": {"pi": [64, 64], "vf": []}}
     model = A2C("MlpPolicy", envs, n_steps=task.n_timesteps, policy_kwargs=layers, device="cpu")
     _, callback = model._setup_learn(10**12)
 
     def collect(k):
-        with torch.inference_mode(tuned), unvalidated() if tuned else contextlib.nullcontext():
+        with torch.inference_mode(), unvalidated():
             for _ in range(k):
                 model.collect_rollouts(model.env, callback, model.rollout_buffer, task.n_timesteps)
         return k * task.n_envs * task.n_timesteps

@@ -10,7 +10,10 @@ from pathlib import Path
 import psutil
 
 FILE = Path(__file__).with_name("speed.json")
-PACKAGES = ("torch", "numpy", "gymnasium", "ale-py", "stable-baselines3", "torchrl")
+PACKAGES = (
+    *("torch", "onnxruntime", "numpy", "gymnasium", "ale-py", "mujoco"),
+    *("envpool", "stable-baselines3", "torchrl"),
+)
 
 
 def machine():

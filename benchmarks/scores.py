@@ -21,7 +21,6 @@ class Task(NamedTuple):
     algorithm: str
     env: str
     steps: int
-    target: float | None = None
     published: str = ""  # by rl-baselines3-zoo, one run each: score (steps)
 
     @property
@@ -31,29 +30,27 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "ppo-cartpole": Task("ppo", "CartPole-v1", 100_000, 475, "500 (100k)"),
-    "dqn-cartpole": Task("dqn", "CartPole-v1", 100_000, 475, "500 (50k)"),
-    "trpo-cartpole": Task("trpo", "CartPole-v1", 200_000, 475),
-    "ppo-memory": Task(
-        "ppo --recurrent", "batchers/CartPoleNoVelocity-v0", 200_000, 475, "500 (100k)"
-    ),
-    "ppo-acrobot": Task("ppo", "Acrobot-v1", 1_000_000, -100, "-74 (1M)"),
-    "dqn-acrobot": Task("dqn", "Acrobot-v1", 100_000, -100, "-77 (100k)"),
-    "ppo-taxi": Task("ppo", "Taxi-v4", 1_000_000, 7),
-    "ppo-lander": Task("ppo", "LunarLander-v3", 1_000_000, 200, "242 (1M, v2)"),
-    "ddpg-pendulum": Task("ddpg", "Pendulum-v1", 20_000, -175, "-152 (20k)"),
-    "dpo-pendulum": Task("dpo", "Pendulum-v1", 100_000, -200),
-    "ppo-pendulum": Task("ppo", "Pendulum-v1", 100_000, None, "-172 (100k, gSDE)"),
+    "ppo-cartpole": Task("ppo", "CartPole-v1", 100_000, "500 (100k)"),
+    "dqn-cartpole": Task("dqn", "CartPole-v1", 100_000, "500 (50k)"),
+    "trpo-cartpole": Task("trpo", "CartPole-v1", 200_000),
+    "ppo-memory": Task("ppo --recurrent", "batchers/CartPoleNoVelocity-v0", 200_000, "500 (100k)"),
+    "ppo-acrobot": Task("ppo", "Acrobot-v1", 1_000_000, "-74 (1M)"),
+    "dqn-acrobot": Task("dqn", "Acrobot-v1", 100_000, "-77 (100k)"),
+    "ppo-taxi": Task("ppo", "Taxi-v4", 1_000_000),
+    "ppo-lander": Task("ppo", "LunarLander-v3", 1_000_000, "242 (1M, v2)"),
+    "ddpg-pendulum": Task("ddpg", "Pendulum-v1", 20_000, "-152 (20k)"),
+    "dpo-pendulum": Task("dpo", "Pendulum-v1", 100_000),
+    "ppo-pendulum": Task("ppo", "Pendulum-v1", 100_000, "-172 (100k, gSDE)"),
     "dpo-hopper": Task("dpo", "Hopper-v5", 100_000),
-    "ppo-hopper": Task("ppo", "Hopper-v5", 100_000, None, "2410 (1M, v3)"),
+    "ppo-hopper": Task("ppo", "Hopper-v5", 100_000, "2410 (1M, v3)"),
 }
 COLOURS = {"ppo": "C0", "dqn": "C1", "trpo": "C2", "ddpg": "C3", "dpo": "C4"}
 
 
 def table(results):
     lines = [
-        "| `batchers train` | Target | Median | Each seed | Published | Wall (CPU) seconds |",
-        "|---|---|---|---|---|---|",
+        "| `batchers train` | Median | Each seed | Published | Wall (CPU) seconds |",
+        "|---|---|---|---|---|",
     ]
     for name, runs in results.items():
         task = TASKS[name]
@@ -62,11 +59,8 @@ def table(results):
         )
         digits = 2 if abs(median) < 10 else 0
         each = ", ".join(f"{run['mean_return']:.{digits}f}" for run in runs)
-        target = (
-            "" if task.target is None else f"{task.target}{' (missed)' * (median < task.target)}"
-        )
         lines.append(
-            f"| `{task.command}` | {target} | **{median:.{digits}f}** | {each} | {task.published} "
+            f"| `{task.command}` | **{median:.{digits}f}** | {each} | {task.published} "
             f"| {wall:.0f} ({cpu:.0f}) |"
         )
     return "\n".join(lines)

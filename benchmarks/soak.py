@@ -15,7 +15,7 @@ import tyro
 from batchers import Agent, SegmentBatcher
 from batchers.distributions import Categorical
 
-N_ENVS, N_TIMESTEPS = 256, 128
+N_ENVS, N_TIMESTEPS = 256, 16
 
 
 class Witness(gym.Env):
@@ -40,11 +40,15 @@ def length(episode):
 
 
 class Player(Agent):
-    """Plays at random, counts its steps, and shows which weights it has."""
+    """Plays at random, counts its steps, and shows which weights it has.
+
+    One of them is a convolution's, for which a compiled worker makes a new session at each update.
+    """
 
     def __init__(self):
         super().__init__()
         self.register_buffer("version", torch.zeros(10_000, dtype=torch.int64))
+        self.register_buffer("kernel", torch.zeros(1, 1, 1))
 
     def initial_state(self, agent_info, n):
         return {"count": torch.zeros(n, dtype=torch.int64)}
@@ -52,9 +56,9 @@ class Player(Agent):
     def forward(self, state, observation, agent_info):
         n = observation.n_elems()
         output = {"action": Categorical(logits=torch.zeros(n, 3)).sample(), "count": state["count"]}
-        return output | {"version": self.version[[0, -1]].expand(n, 2)}, {
-            "count": state["count"] + 1
-        }
+        output["version"] = self.version[[0, -1]].expand(n, 2)
+        output["convolved"] = torch.conv1d(observation["reward"].view(n, 1, 1), self.kernel).view(n)
+        return output, {"count": state["count"] + 1}
 
 
 def check(batch, previous, version):
@@ -74,6 +78,7 @@ def check(batch, previous, version):
         "_episode_return": 0.5 * (t + 1),
         "count": t,
         "version": torch.full((N_ENVS, N_TIMESTEPS, 2), version),
+        "convolved": version * 0.5 * (t > 0),
     }
     for key, tensor in expected.items():
         assert batch[key].equal(tensor), key
@@ -105,7 +110,7 @@ def usage():
     return f"{megabytes:.0f} MB, {sum(process.num_fds() for process in processes)} descriptors"
 
 
-def main(steps: int = 50_000_000, kills: int = 100, seed: int = 0) -> None:
+def main(steps: int = 50_000_000, kills: int = 100, seed: int = 0, compile: bool = False) -> None:
     """Collect `steps` with an update per batch and two requests in flight. Linux only."""
     torch.set_num_threads(1)
     rng, agent, n_batches = random.Random(seed), Player(), -(-steps // (N_ENVS * N_TIMESTEPS))
@@ -113,7 +118,7 @@ def main(steps: int = 50_000_000, kills: int = 100, seed: int = 0) -> None:
     # Kills keep clear of each other and of the reports, which need every process to be there.
     turns = [i for i in range(4, n_batches - 8, 4) if all(not -2 < r - i < 5 for r in reports)]
     doomed, previous, anew, start = set(rng.sample(turns, kills)), None, 0, time.monotonic()
-    settings = {"max_pending": 2, "max_restarts": kills, "seed": seed}
+    settings = {"max_pending": 2, "max_restarts": kills, "seed": seed, "compile": compile}
     with (
         warnings.catch_warnings(record=True) as restarts,
         SegmentBatcher(
@@ -127,6 +132,7 @@ def main(steps: int = 50_000_000, kills: int = 100, seed: int = 0) -> None:
                 lap = (time.monotonic() - start) / i
                 threading.Timer(rng.random() * min(lap, 0.2), rng.choice(workers()).kill).start()
             agent.version.fill_(i)
+            agent.kernel.fill_(i)
             batcher.update(agent.state_dict())
             batcher.execute()
             batch = batcher.get(timeout=60)

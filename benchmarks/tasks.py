@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import gymnasium as gym
@@ -65,13 +64,16 @@ def envpool_cheetah(n, n_threads=1, n_groups=1):
 class Sleepy(gym.Wrapper):
     """CartPole that sleeps at each step, like a simulator that runs somewhere else."""
 
-    def __init__(self, seconds=0.001):
+    def __init__(self):
         super().__init__(cartpole())
-        self.seconds = seconds
 
     def step(self, action):
-        time.sleep(self.seconds)
+        time.sleep(0.001)
         return self.env.step(action)
+
+
+def async_sleepy(n):
+    return gym.vector.AsyncVectorEnv([Sleepy] * n, copy=False)
 
 
 class Unequal(gym.Wrapper):
@@ -165,4 +167,5 @@ NATIVE_CARTPOLE = Task(native_cartpole, n_envs=1024, native=True)
 SHORT = Task(n_timesteps=5)
 RECURRENT = Task(network=GRU)
 EPISODES = Task(Unequal, n_episodes=64)
-SLEEPY = Task(Sleepy, n_envs=1, n_timesteps=64)
+SLEEPY = Task(Sleepy, n_envs=8, n_timesteps=64)
+ASYNC_SLEEPY = SLEEPY._replace(make_env=async_sleepy, native=True)

@@ -2,8 +2,10 @@
 
 import dataclasses
 import inspect
+import multiprocessing
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -13,7 +15,7 @@ import batchers.agents
 from .peers import unvalidated
 from .tasks import ENV, cartpole
 
-STEPS = {"a2c": 300_000, "ppo": 100_000}
+STEPS = {"a2c": 1_000_000, "ppo": 100_000}
 # What our trainers give Adam. Its step size falls linearly to 0 in both.
 ADAM = {"a2c": {"betas": (0.0, 0.99), "amsgrad": True}, "ppo": {}}
 EPISODES = 32  # greedy ones, played after the clock has stopped
@@ -21,13 +23,27 @@ EPISODES = 32  # greedy ones, played after the clock has stopped
 
 def config_of(algorithm, seed):
     """Our defaults, without evaluation beside training."""
-    torch.optim.Adam([torch.zeros(1)])  # the first one imports for a second: not on the clock
+    torch.set_num_threads(1)
     module = getattr(batchers.agents, algorithm)
     return module.Config(ENV, steps=STEPS[algorithm], seed=seed, eval_episodes=0)
 
 
-def train_ours(algorithm, seed):
-    config = config_of(algorithm, seed)
+def in_a_new_process(function, *arguments):
+    """So that every run pays for its own imports, those of the exporter among them."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def train_ours(algorithm, seed, compile):
+    return in_a_new_process(_train_ours, algorithm, seed, compile)
+
+
+def train_stable_baselines3(algorithm, seed):
+    return in_a_new_process(_train_stable_baselines3, algorithm, seed)
+
+
+def _train_ours(algorithm, seed, compile):
+    config = dataclasses.replace(config_of(algorithm, seed), compile=compile)
     with tempfile.TemporaryDirectory() as folder:
         config.logdir = Path(folder, "run")
         start = time.perf_counter()
@@ -37,7 +53,7 @@ def train_ours(algorithm, seed):
     return {"steps": config.steps, "seconds": seconds, "score": score}
 
 
-def train_stable_baselines3(algorithm, seed):
+def _train_stable_baselines3(algorithm, seed):
     """With no Monitor, no argument validation, no logs and no checkpoints."""
     import stable_baselines3
     from stable_baselines3.common.evaluation import evaluate_policy

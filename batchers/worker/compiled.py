@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import onnx_runtime
+from ..data.arrays import Arrays
 from ..data.schema import Schema, columns_of
 from ..distributions import check_choice
 from ..streams import Streams
@@ -39,6 +40,9 @@ class CompiledPolicy(Policy):
         self.sessions: dict[Signature, Session] = {}
         self._loaded: Session | None = None  # the session that has the latest weights
         self._schema: Schema | None = None  # what the session in use was chosen for
+        # The state that the last step gave, as the session's arrays and as tensors that view them.
+        self._state_arrays: Arrays = {}
+        self._state: dict[str, Tensor] = {}
 
     def add(self, graph: Graph) -> None:
         """Use `graph` for the inputs that it was made for."""
@@ -72,12 +76,17 @@ class CompiledPolicy(Policy):
                 check_choice(scores, results.get("mask", {}).get(key))
         record.write_output(results["output"])
         if record.state:
-            record.state = {k: torch.from_numpy(v) for k, v in results["next_state"].items()}
+            if results["next_state"] is not self._state_arrays:  # the session has new buffers
+                self._state_arrays = results["next_state"]
+                self._state = {k: torch.from_numpy(v) for k, v in self._state_arrays.items()}
+            record.state = self._state
 
     def _inputs(self, record: Record) -> Groups:
         inputs: Groups = {"state": {}, "observation": record.observation, "agent_info": {}}
-        for key, tensor in (record.state or {}).items():
-            inputs["state"][key] = tensor.numpy()
+        if record.state is self._state:
+            inputs["state"] = self._state_arrays
+        elif record.state:  # an episode has started, or a row has left
+            inputs["state"] = {key: tensor.numpy() for key, tensor in record.state.items()}
         for key, values in self._agent_info.items():
             inputs["agent_info"][key] = values[record.row]
         return inputs

@@ -71,7 +71,9 @@ class WeightLoader:
         tensors = dict(agent.named_parameters()) | dict(agent.named_buffers())
         self.in_place = names <= tensors.keys() and not any(map(_loads_itself, agent.modules()))
         paths = {name: name.rpartition(".") for name in names if self.in_place}
-        self._places = [(n, agent.get_submodule(owner), key) for n, (owner, _, key) in paths.items()]
+        self._places = [
+            (n, agent.get_submodule(owner), key) for n, (owner, _, key) in paths.items()
+        ]
 
     def __call__(self, weights: Mapping[str, Tensor]) -> None:
         if not self.in_place:

@@ -32,12 +32,19 @@ def cluster(ray_nodes):
     assert eventually(lambda: ray.available_resources().get("CPU") == 2)
 
 
+@pytest.fixture(params=["eager", pytest.param("compiled", marks=pytest.mark.compiled)])
+def mode(request):
+    return {"compile": request.param == "compiled"}
+
+
 @pytest.fixture(params=["caller", "process", "thread", pytest.param("ray", marks=pytest.mark.ray)])
-def backend(request):
+def backend(request, mode):
     """The arguments that choose a back end, for a test that fails if it leaves anything behind."""
     if request.param == "ray":
         request.getfixturevalue("cluster")
-        yield {"backend": "ray"}
+        yield {"backend": "ray"} | mode
     else:
         with nothing_left():
-            yield {"n_workers": 0} if request.param == "caller" else {"backend": request.param}
+            yield mode | (
+                {"n_workers": 0} if request.param == "caller" else {"backend": request.param}
+            )

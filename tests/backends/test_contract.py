@@ -1,4 +1,4 @@
-"""What every back end promises. `make test` runs all but Ray, and `make test-ray` runs Ray."""
+"""What every back end promises, with eager and with compiled agents."""
 
 import contextlib
 import os
@@ -53,7 +53,7 @@ def test_a_request_has_the_whole_weights_of_the_last_update_and_its_batch_stays(
     assert first == copy and not first["ends"].any()
 
 
-def test_a_seed_gives_the_same_episodes_as_with_processes_whatever_the_timing(backend):
+def test_a_seed_gives_the_same_episodes_as_with_processes_whatever_the_timing(backend, mode):
     def play(**settings):
         env = counter(
             on_step=lambda self, action: time.sleep(random.SystemRandom().random() / 2000),
@@ -65,7 +65,7 @@ def test_a_seed_gives_the_same_episodes_as_with_processes_whatever_the_timing(ba
             return pieces, batcher.collect(9, env_info={"length": [5, 1, 9] * 3})
 
     agent = Recurrent(2)
-    ours, expected = play(seed=0, **backend), play(seed=0, backend="process")
+    ours, expected = play(seed=0, **backend), play(seed=0, backend="process", **mode)
     assert ours == expected or "n_workers" in backend  # other batches round their floats otherwise
     for one, other, stranger in zip(ours, expected, play(seed=1, n_workers=0), strict=True):
         for key in other:
@@ -116,7 +116,7 @@ def test_each_worker_acts_with_its_own_copy_in_eval_mode_and_the_caller_is_left_
 
         def forward(self, state, observation, agent_info):
             assert not self.training and not torch.is_grad_enabled()
-            self.calls += 1
+            self.calls += not backend["compile"]  # a compiled agent may not change
             output, state = super().forward(state, observation, agent_info)
             return output | {"calls": torch.full_like(output["action"], self.calls)}, state
 
@@ -134,7 +134,10 @@ def test_each_worker_acts_with_its_own_copy_in_eval_mode_and_the_caller_is_left_
     try:
         before = callers()
         with SegmentBatcher(agent, "CartPole-v1", n_envs=2, n_timesteps=3, **backend) as batcher:
-            assert batcher.collect()["calls"].tolist() == [[1, 2, 3]] * 2
+            assert (
+                batcher.collect()["calls"].tolist()
+                == [[0, 0, 0] if backend["compile"] else [1, 2, 3]] * 2
+            )
         assert callers() == before
     finally:
         torch.set_num_threads(1)
@@ -190,7 +193,9 @@ def test_close_returns_although_an_environment_is_stuck(backend, tmp_path):
     env = counter(on_step=waits_for(tmp_path / "go"))
     batcher = EpisodeBatcher(Does(), env, n_workers=1, **backend)
     batcher.execute(1)
-    assert eventually((tmp_path / "waiting").exists)
+    assert eventually(
+        lambda: batcher.get(blocking=False) is None and (tmp_path / "waiting").exists()
+    )
     threads = backend["backend"] == "thread"
     with pytest.warns(match=r"\[0\] are stuck") if threads else contextlib.nullcontext():
         batcher.close()

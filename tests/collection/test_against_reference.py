@@ -196,8 +196,15 @@ def check_episodes(data, make, agent, **common):
 
 @pytest.mark.filterwarnings("ignore:info_keys asks")
 @pytest.mark.parametrize("check", [check_segments, check_episodes])
-@pytest.mark.parametrize(("workers", "examples"), [([0], 50), ([3, 2, 1], 5)])
-def test_batchers_agree_with_the_plain_loop(check, workers, examples):
+@pytest.mark.parametrize(
+    ("workers", "examples", "compile"),
+    [
+        ([0], 50, False),
+        ([3, 2, 1], 5, False),
+        pytest.param([2, 0, 3], 10, True, marks=pytest.mark.compiled),
+    ],
+)
+def test_batchers_agree_with_the_plain_loop(check, workers, examples, compile):
     @settings(max_examples=examples, phases=[Phase.generate])  # shrinking would take minutes
     @given(
         st.data(),
@@ -211,7 +218,7 @@ def test_batchers_agree_with_the_plain_loop(check, workers, examples):
         check(
             data, lambda: Random(observation_space, action_space), Exact(action_space),
             n_envs=n_envs, n_workers=n_workers, max_pending=max_pending, seed=0,
-            info_keys=["seed", "note"],
+            info_keys=["seed", "note"], compile=compile,
         )  # fmt: skip
 
     run()

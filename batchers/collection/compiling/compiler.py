@@ -66,8 +66,9 @@ class Compiler:
         return graph
 
     def _compare(self, session: Session, example: Groups) -> None:
-        """Raise unless graph and agent agree: as they are, with other weights, and on one row."""
-        for n, changed in [(self._n_rows, False), (self._n_rows, True), (1, True)]:
+        """Raise unless graph and agent agree: as they are, with other weights, on fewer rows."""
+        sizes = sorted({self._n_rows, max(self._n_rows - 1, 1), 1}, reverse=True)
+        for n, changed in [(self._n_rows, False), *((n, True) for n in sizes)]:
             # Rounding can tip a choice between nearly equal scores, but hardly twice in a row.
             if (name := self._difference(session, example, n, changed)) and self._difference(
                 session, example, n, True

@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import re
+import traceback
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -45,13 +46,7 @@ def translate(
                 dynamo=True,
             )  # fmt: skip
     except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__ and "translating node" not in str(cause):
-            cause = cause.__cause__
-        named = re.search(r"translating node %(\w+)", str(cause))
-        nodes = (node for node in program.graph.nodes if named and node.name == named[1])
-        stack = "".join(node.meta.get("stack_trace", "") for node in nodes)
-        raise unsupported(agent, stack, cause.__cause__ or cause) from error
+        raise unsupported(agent, *_failed_operation(error)) from error
     assert exported is not None
     return exported.model
 
@@ -111,6 +106,21 @@ def unsupported(agent: Agent, stack: str, error: BaseException) -> ValueError:
         agent, own[-1] if own else None, f"ONNX cannot do this operation ({_summary(error)}).",
         "Write it with more common operations, on float32 and int64 tensors.",
     )  # fmt: skip
+
+
+def _failed_operation(error: BaseException) -> tuple[str, BaseException]:
+    """The Python stack that made the operation that could not be translated, and the reason.
+
+    The error names the operation, but only the exporter's own variables say where it came from.
+    """
+    stack = ""
+    while True:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if isinstance(node := frame.f_locals.get("node"), torch.fx.Node):
+                stack = node.meta.get("stack_trace") or stack
+        if error.__cause__ is None:
+            return stack, error
+        error = error.__cause__
 
 
 def _summary(error: BaseException) -> str:
