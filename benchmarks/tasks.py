@@ -1,6 +1,8 @@
 """What the benchmark plays: environments, networks and batch sizes, alike for every contender."""
 
+import secrets
 import time
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -39,12 +41,8 @@ def native_pong(n, n_threads=1, n_groups=1):
 
 
 def envpool_pong(n, n_threads=1, n_groups=1):
-    """EnvPool's, likewise."""
-    import envpool
-
     rules = {"repeat_action_probability": 0.25, "use_fire_reset": False}
-    size = {"num_envs": n_groups * n, "batch_size": n, "num_threads": n_threads}
-    return envpool.make_gymnasium("Pong-v5", **size, **rules)
+    return _envpool("Pong-v5", n, n_threads, n_groups, **rules)
 
 
 def cheetah():
@@ -55,10 +53,33 @@ def cheetah():
 
 
 def envpool_cheetah(n, n_threads=1, n_groups=1):
+    return _envpool("HalfCheetah-v5", n, n_threads, n_groups)
+
+
+def _envpool(name, n, n_threads, n_groups, **rules):
     import envpool
 
+    warnings.filterwarnings("ignore", "EnvPool seeds are fixed")
     size = {"num_envs": n_groups * n, "batch_size": n, "num_threads": n_threads}
-    return envpool.make_gymnasium("HalfCheetah-v5", **size)
+    pool = envpool.make_gymnasium(name, seed=secrets.randbits(30), **size, **rules)
+    return pool if n_groups == 1 else AsynchronousPool(pool)
+
+
+class AsynchronousPool:
+    """EnvPool's `send` and `recv` as a `step`, for whichever environments were ready first."""
+
+    def __init__(self, pool):
+        self.pool, self.single_action_space, self.close = pool, pool.single_action_space, pool.close
+
+    def reset(self, seed):
+        self.pool.async_reset()
+        frames, *_, self.info = self.pool.recv()
+        return frames, self.info
+
+    def step(self, actions):
+        self.pool.send(actions, self.info["env_id"])
+        *results, self.info = self.pool.recv()
+        return *results, self.info
 
 
 class Sleepy(gym.Wrapper):
