@@ -42,6 +42,7 @@ nav:
       - agents.md
       - batches.md
       - batchers.md
+      - compiling.md
       - vector-environments.md
       - backends.md
       - speed.md
