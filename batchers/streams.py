@@ -58,6 +58,15 @@ class Streams:
         """End this step's draws, and move on to the next step."""
         self._clock, self.draws = self._clock + 1, None
 
+    def state_dict(self) -> dict[str, Any]:
+        """All that decides the numbers to come."""
+        return {"keys": self._keys.view(np.int64), "live": self._live, "clock": self._clock}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from `state`."""
+        self._keys, self._clock = state["keys"].view(np.uint64), state["clock"]
+        self.select(state["live"].tolist())
+
     def __enter__(self) -> None:
         self.draws = None
         _active.set(self)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from ..worker.messages import Memory, Message, Request, Setup
+from ..worker.messages import Memory, Message, Order, Setup
 from .caller import CallerBackend
 from .process.backend import ProcessBackend
 from .ray.backend import RayBackend
@@ -24,7 +24,7 @@ class Backend(Protocol):
     def start(self, setups: Sequence[Setup]) -> None:
         """Start these workers, or replace them. Each then sends `Ready` or `Failure`."""
 
-    def send(self, worker: int, request: Request) -> None:
+    def send(self, worker: int, request: Order) -> None:
         """Pass a request on, without waiting for the worker. If it is dead, `receive` says so."""
 
     def cancel(self, worker: int, request_id: int) -> None:

@@ -17,9 +17,9 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from ..worker.generators import seed_global_generators
 from ..worker.messages import Failure, Setup
 from ..worker.weights import unsendable
-from ..worker.worker import seed_global_generators
 
 
 def pickle_setup(setup: Setup, elsewhere: bool = False) -> bytes:

@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 
-from ..worker.messages import Message, Request, Setup
+from ..worker.messages import Message, Order, Setup
 from ..worker.weights import copy_agent
 from ..worker.worker import Worker
 from .inbox import Inbox
@@ -37,12 +37,12 @@ class ThreadBackend:
                 failed.join(1.0)  # for its environments to close
                 self._inbox.forget(setup.worker)
             own = dataclasses.replace(setup, agent=copy_agent(setup.agent))
-            worker = Worker(own, self.weights, self.slots[setup.worker])
+            worker = Worker(own, self.weights, self.slots[setup.worker], own_generators=False)
             thread = _WorkerThread(setup.worker, worker, self._inbox.expect(setup.worker))
             self._threads[setup.worker] = thread
             thread.start()
 
-    def send(self, worker: int, request: Request) -> None:
+    def send(self, worker: int, request: Order) -> None:
         self._threads[worker].requests.put((request, self._inbox.expect(worker)))
 
     def cancel(self, worker: int, request_id: int) -> None:
@@ -81,7 +81,7 @@ class _WorkerThread(threading.Thread):
     def __init__(self, number: int, worker: Worker, deliver: Deliver) -> None:
         super().__init__(name=f"batchers worker {number}", daemon=True)
         self.worker = worker
-        self.requests: queue.SimpleQueue[tuple[Request, Deliver] | None] = queue.SimpleQueue()
+        self.requests: queue.SimpleQueue[tuple[Order, Deliver] | None] = queue.SimpleQueue()
         self._deliver = deliver
 
     def run(self) -> None:
@@ -89,7 +89,7 @@ class _WorkerThread(threading.Thread):
         try:
             deliver(self.worker.start())
             for request, deliver in iter(self.requests.get, None):
-                deliver(self.worker.play(request))
+                deliver(self.worker.answer(request))
         except BaseException as error:
             deliver(self.worker.failure(error))
         self.worker.close()

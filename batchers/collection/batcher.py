@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Literal, overload
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, overload
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ from .assembly import assemble
 from .dispatcher import Dispatcher, Job
 from .notices import Notices
 from .seeds import Seeds
+from .states import packed, unpacked
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -42,6 +44,8 @@ class Batcher:
         observation_space: that of one environment.
         action_space: that of one environment.
     """
+
+    _KIND: ClassVar[str]
 
     def __init__(
         self,
@@ -111,6 +115,13 @@ class Batcher:
             self._finalizer()
             raise
         self._notices = Notices(keys, self.action_space)
+        parts = leaves(self.observation_space, "frame") + leaves(self.action_space, "action")
+        self._settings = {  # what a saved state must agree with
+            "kind": self._KIND,
+            "n_envs": self.n_envs,
+            "info_keys": list(keys),
+            "spaces": {part.key: f"{part.dtype}{list(part.shape)}" for part in parts},
+        }
 
     @overload
     def get(
@@ -166,6 +177,47 @@ class Batcher:
         """The number of calls to `update` so far."""
         return self._open().policy_version
 
+    def state_dict(self) -> dict[str, Any]:
+        """Where every episode stands, as tensors and plain values. The weights are not part of it.
+
+        A new batcher that loads it, and gets the same weights, plays on with the same bits. It
+        raises while a request is pending.
+        """
+        self._require_idle("state_dict")
+        workers = self._call("state_dict", [()] * len(self._shares))
+        own = {"settings": self._settings, "seeds": self._seeds.state_dict(), "workers": workers}
+        return packed(own | self._request_state())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from the `state_dict` of a batcher that was made with the same arguments.
+
+        Each running episode is played again up to its step. Where that does not lead to the saved
+        observation, it warns, and that worker starts new episodes.
+        """
+        self._require_idle("load_state_dict")
+        state = unpacked(state, self._settings)
+        self._start_over()  # which stands if this call is interrupted
+        workers, problem = state["workers"], None
+        if len(workers) == len(self._shares):
+            problems = self._call("load_state_dict", [(own,) for own in workers])
+            problem = next(filter(None, problems), None)
+            self._open().running = {
+                worker: rows
+                for worker, own in enumerate(workers)
+                if (rows := own["schedule"]["running"]) is not None
+            }
+        self._seeds.load_state_dict(state["seeds"])
+        self._load_request_state(state)
+        if len(workers) != len(self._shares):
+            problem = f"it has {len(self._shares)} workers, and was saved with {len(workers)}"
+            self._start_over()
+        if problem and any("record" in own for own in workers):
+            warnings.warn(
+                f"The batcher goes on with new episodes in place of saved ones: {problem}.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
     def close(self) -> None:
         """End the workers and free their memory, within five seconds. Safe to call twice."""
         if self._dispatcher is not None:
@@ -177,6 +229,20 @@ class Batcher:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _request_state(self) -> dict[str, Any]:
+        """What the next request takes over from the last, for `state_dict`."""
+        raise NotImplementedError
+
+    def _load_request_state(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def _call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        try:
+            return self._open().call(method, arguments)
+        except Exception as error:
+            self._shut_down(f"an earlier {type(error).__name__}")
+            raise
 
     def _received(self, job: Job) -> None:
         """Called when a job's batch is handed over."""

@@ -5,8 +5,9 @@ import dataclasses
 import itertools
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from ..data.arrays import Array, Arrays
 from ..environments.making import check_same_spaces
 from ..interrupts import uninterrupted
 from ..worker.messages import (
+    Call,
     Example,
     Failure,
     Message,
@@ -25,6 +27,7 @@ from ..worker.messages import (
     Ready,
     Reply,
     Request,
+    Result,
     Setup,
     WorkerError,
 )
@@ -59,7 +62,7 @@ class Dispatcher:
         self._ids = itertools.count()
         self._latest = 0  # the weight memory that the last `update` wrote
         self._state_dicts: dict[int, dict[str, Tensor]] = {}
-        self._running: dict[int, list[int]] = {}  # from each worker's last reply
+        self.running: dict[int, list[int]] = {}  # from each worker's last reply
 
     def start(self) -> Ready:
         """Start the workers, and wait until all have made their environments."""
@@ -133,6 +136,23 @@ class Dispatcher:
                     deadline += time.monotonic() - start
         return True
 
+    def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Call a method of every worker, each with its own `arguments`. No job may be pending."""
+        call_id, results = next(self._ids), {}
+        with uninterrupted():
+            for worker, own in enumerate(arguments):
+                self.backend.send(worker, Call(call_id, method, own))
+        while awaited := [worker for worker in range(len(arguments)) if worker not in results]:
+            senders = self.backend.wait(awaited, None)
+            with uninterrupted():
+                for worker in senders:  # an answer to something abandoned is passed over
+                    message = self.backend.receive(worker)
+                    if isinstance(message, Failure):
+                        raise WorkerError(self._explain(worker, message))
+                    if isinstance(message, Result) and message.id == call_id:
+                        results[worker] = message.value
+        return [results[worker] for worker in range(len(arguments))]
+
     def late(self) -> str:
         """The workers that the oldest job waits for, in words."""
         return " and ".join(self._name(worker) for worker in self.pending[0].awaited())
@@ -150,7 +170,7 @@ class Dispatcher:
             self._replace(worker, message, owed)
         elif isinstance(message, Reply) and message.id == owed[0].requests[worker].id:
             owed[0].replies[worker] = message
-            self._running[worker] = message.running
+            self.running[worker] = message.running
         elif isinstance(message, NeedsGraph) and message.id == owed[0].requests[worker].id:
             owed[0].paused[worker] = message.example
 
@@ -176,7 +196,7 @@ class Dispatcher:
         self._setups[worker] = dataclasses.replace(setup, seed=(*setup.seed, self._restarts))
         self.backend.start([self._setups[worker]])
         for job in owed:
-            job.requests[worker] = job.requests[worker]._replace(running=self._running.get(worker))
+            job.requests[worker] = job.requests[worker]._replace(running=self.running.get(worker))
             self.backend.send(worker, job.requests[worker])
         warnings.warn(
             f"Restart {self._restarts} of {self._max_restarts}, with new episodes: {problem}",

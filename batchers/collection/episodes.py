@@ -1,6 +1,7 @@
 """Batches of whole episodes."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ class EpisodeBatcher(Batcher):
 
     `n_envs` is how many are played at once. The other arguments are those of `SegmentBatcher`.
     """
+
+    _KIND = "episodes"
 
     def __init__(
         self,
@@ -95,6 +98,12 @@ class EpisodeBatcher(Batcher):
     ) -> TemporalDictTensor:
         """`execute`, then `get`. If it is interrupted or times out, its request is dropped."""
         return self._collect(lambda: self.execute(n_episodes, agent_info, env_info, seeds), timeout)
+
+    def _request_state(self) -> dict[str, Any]:
+        return {"last": self._last}
+
+    def _load_request_state(self, state: dict[str, Any]) -> None:
+        self._last = state["last"]
 
     def _send(self, n: int, agent_info: Arrays, env_info: Arrays, seeds: list[int] | None) -> None:
         used = seeds or self._seeds.take(n)

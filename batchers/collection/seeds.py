@@ -1,5 +1,7 @@
 """The seeds that a batcher hands to `env.reset`."""
 
+from typing import Any
+
 import numpy as np
 
 _LIMIT = 2**32  # many environments pass their seed to something that takes no more than 32 bits
@@ -24,6 +26,14 @@ class Seeds:
         taken = self._ahead[:n]
         del self._ahead[:n]
         return taken
+
+    def state_dict(self) -> dict[str, Any]:
+        """The order, and how many numbers have been taken."""
+        return {"keys": self._keys.tolist(), "taken": (self._made - len(self._ahead)) % _LIMIT}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from `state`."""
+        self._keys, self._made, self._ahead = np.array(state["keys"], np.uint32), state["taken"], []
 
     def _make(self, n: int) -> list[int]:
         x = np.arange(self._made, self._made + n).astype(np.uint32)

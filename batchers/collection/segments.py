@@ -1,6 +1,7 @@
 """Batches of fixed-length pieces of episodes."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,6 +44,8 @@ class SegmentBatcher(Batcher):
     Attributes:
         n_running: the environments that had not finished by the last batch.
     """
+
+    _KIND = "segments"
 
     def __init__(
         self,
@@ -131,6 +134,14 @@ class SegmentBatcher(Batcher):
 
     def _per_env(self, name: str, info: Info | None, previous: Arrays) -> Arrays:
         return previous if info is None else per_row(name, info, self.n_envs, "environment")
+
+    def _request_state(self) -> dict[str, Any]:
+        infos = {"agent_info": self._agent_info, "env_info": self._env_info}
+        return infos | {"reset_next": self._reset_next, "n_running": self.n_running}
+
+    def _load_request_state(self, state: dict[str, Any]) -> None:
+        self._agent_info, self._env_info = state["agent_info"], state["env_info"]
+        self._reset_next, self.n_running = state["reset_next"], state["n_running"]
 
     def _received(self, job: Job) -> None:
         self.n_running = sum(len(reply.running) for reply in job.replies.values())

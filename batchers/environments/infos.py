@@ -22,6 +22,10 @@ class Infos:
         """The keys that were seen, filled and unreadable, if any key was asked for."""
         return (self.seen, self.filled, self.unreadable) if self.keys else None
 
+    def adopt(self, observation: Arrays) -> None:
+        """Take each key's shape and dtype from a saved `observation`, `[n, ...]` per key."""
+        self._like = {key: np.zeros_like(observation[key][0, ...]) for key in self.keys}
+
     def settle(self, arrays: Arrays, n: int) -> Arrays:
         """Give `arrays` each key `[n, ...]` in its present dtype. An unknown key is a float32."""
         for key in self.keys:

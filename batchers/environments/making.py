@@ -37,12 +37,13 @@ class VectorEnvs:
 
     Args:
         make: returns a `gymnasium.vector.VectorEnv` of n environments, in any autoreset mode.
-            Each worker calls it once, with its share of `n_envs`.
+            Each worker calls it once, with its share of `n_envs`. If it has a parameter named
+            `seed`, that gets the worker's own seed, which the batcher's decides.
     """
 
     __module__ = "batchers"
 
-    make: Callable[[int], gym.vector.VectorEnv[Any, Any, Any]]
+    make: Callable[..., gym.vector.VectorEnv[Any, Any, Any]]
 
     def __post_init__(self) -> None:
         if not callable(self.make):
@@ -59,7 +60,7 @@ def env_spaces(env: EnvSource) -> Spaces:
     """One environment's observation space and action space, for building an agent."""
     make = EnvMaker(env, None)
     if make.is_vector:
-        with contextlib.closing(make.vector(1)) as vector:
+        with contextlib.closing(make.vector(1, seed=0)) as vector:
             return vector.single_observation_space, vector.single_action_space
     with contextlib.closing(make()) as made:
         return made.observation_space, made.action_space
@@ -81,6 +82,7 @@ class EnvMaker:
         self._module = env.rpartition(":")[0] if isinstance(env, str) else ""
         self.source: Any = _find_spec(env) if isinstance(env, str) else env
         self.is_vector = isinstance(env, VectorEnvs)
+        self.takes_seed = isinstance(env, VectorEnvs) and _has_seed_parameter(env.make)
         self.max_episode_steps = max_episode_steps
         self._registry: dict[str, bytes] = {}
         self._made: MutableMapping[int, object] = weakref.WeakValueDictionary()  # by their `id`
@@ -90,9 +92,10 @@ class EnvMaker:
         self._require_new(env.unwrapped)
         return env
 
-    def vector(self, n: int) -> gym.vector.VectorEnv[Any, Any, Any]:
+    def vector(self, n: int, seed: int) -> gym.vector.VectorEnv[Any, Any, Any]:
         """The vector environment of `VectorEnvs`, with n members and without the time limit."""
-        env = _checked_vector(self._with_registry(lambda: self.source.make(n)), n)
+        keywords = {"seed": seed} if self.takes_seed else {}
+        env = _checked_vector(self._with_registry(lambda: self.source.make(n, **keywords)), n)
         self._require_new(env.unwrapped)
         return env
 
@@ -150,6 +153,13 @@ def check_same_spaces(first: Spaces, other: Spaces) -> None:
             f"One environment has the spaces {first}, and another has {other}. Give all the same "
             "action space, and observations of the same shape and dtype."
         )
+
+
+def _has_seed_parameter(make: Callable[..., Any]) -> bool:
+    try:
+        return "seed" in list(inspect.signature(make).parameters)[1:]
+    except ValueError:  # a class from C++ may have no signature
+        return False
 
 
 def _find_spec(name: str) -> EnvSpec:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -34,6 +34,10 @@ class Record(Protocol):
     def skip(self, places: Array) -> None: ...
 
 
+class NotRestored(Exception):
+    """Saved episodes cannot be gone on with, for this reason."""
+
+
 class Simulator(ABC):
     """n environments behind a batched interface. An episode starts when `reset` says so.
 
@@ -48,8 +52,8 @@ class Simulator(ABC):
         self.busy: int | None = None  # the environment being called, for error messages
 
     @abstractmethod
-    def open(self, make: EnvMaker) -> None:
-        """Make the n environments."""
+    def open(self, make: EnvMaker, entropy: Sequence[int]) -> None:
+        """Make the n environments. `entropy` is for a simulator that is seeded when it is made."""
 
     @abstractmethod
     def begin(self, seed: int) -> None:
@@ -65,6 +69,20 @@ class Simulator(ABC):
     @abstractmethod
     def step(self, record: Record) -> None:
         """Take the actions in `record.output`, and write what they produced."""
+
+    @abstractmethod
+    def state_dict(self, record: Record, actions: list[Arrays] | None) -> dict[str, Any]:
+        """How to bring new environments to where these are.
+
+        `actions` are those of each place's episode so far, or `None` if some were forgotten.
+        """
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any], record: Record) -> list[Arrays]:
+        """Bring the environments to the observations of `record`, or raise `NotRestored`.
+
+        Returns the `actions` that `state_dict` was given.
+        """
 
     @abstractmethod
     def close(self) -> None:

@@ -8,9 +8,16 @@ import numpy as np
 from numpy import ndarray
 
 from ..data.arrays import Array, Arrays
+from ..data.schema import received
+from .generators import fingerprint, generators_of, set_generators
 from .making import OLD_GYM, Env, EnvMaker, check_same_spaces
-from .simulator import Record, Simulator
+from .simulator import NotRestored, Record, Simulator
 from .spaces import write_frame
+
+_ELSEWHERE = (
+    "the same random numbers and actions took {} somewhere else. It depends on more than its "
+    "np_random and the actions of the episode, or it has changed"
+)
 
 
 class SingleSimulator(Simulator):
@@ -19,8 +26,11 @@ class SingleSimulator(Simulator):
     def __init__(self, n: int, info_keys: Sequence[str]) -> None:
         super().__init__(n, info_keys)
         self._envs: list[Env] = []
+        # By environment: its latest seed, and what its running episode started from.
+        self._seeds: dict[int, int] = {}
+        self._beginnings: dict[int, dict[str, Any]] = {}
 
-    def open(self, make: EnvMaker) -> None:
+    def open(self, make: EnvMaker, entropy: Sequence[int]) -> None:
         for env in range(self.n):
             self.busy = env
             self._envs.append(make())
@@ -29,6 +39,7 @@ class SingleSimulator(Simulator):
         for other in others:
             check_same_spaces(spaces, other)
         self._describe(spaces)
+        self._cores = [env.unwrapped for env in self._envs]
 
     def begin(self, seed: int) -> None:
         """Nothing to do: each environment gets a seed of its own in `reset`."""
@@ -38,8 +49,7 @@ class SingleSimulator(Simulator):
         for i, place in enumerate(places.tolist()):
             self.busy = env = record.envs[place]
             seed = None if seeds is None else seeds.item(i)
-            own = {k: v.item(i) if v.ndim == 1 else v[i].copy() for k, v in options.items()}
-            result = self._envs[env].reset(seed=seed, options=own or None)
+            result = self._reset(env, seed, {k: v[i, ...] for k, v in options.items()})
             if type(result) is not tuple or len(result) != 2 or not isinstance(result[1], dict):
                 raise TypeError(f"reset returned {result!r}. {OLD_GYM}")
             write_frame(result[0], self.frames, record.observation, place)
@@ -87,10 +97,61 @@ class SingleSimulator(Simulator):
         self._count_step(record)
         record.ended = np.array(ended) if ended else None
 
+    def state_dict(self, record: Record, actions: list[Arrays] | None) -> dict[str, Any]:
+        if actions is None:
+            return {"episodes": None}
+        episodes = [
+            {"seed": self._seeds[env], "actions": own, "fingerprint": fingerprint(self._cores[env])}
+            | self._beginnings[env]
+            for env, own in zip(record.envs, actions, strict=True)
+        ]
+        return {"episodes": episodes}
+
+    def load_state_dict(self, state: dict[str, Any], record: Record) -> list[Arrays]:
+        if state["episodes"] is None:
+            raise NotRestored("an episode was too long for all its actions to be kept")
+        reached = {key: np.zeros_like(rows) for key, rows in record.observation.items()}
+        for place, (env, episode) in enumerate(zip(record.envs, state["episodes"], strict=True)):
+            self.busy = env
+            write_frame(self._replay(env, episode), self.frames, reached, place)
+            self.busy = None
+            same_frame = all(
+                reached[leaf.key][place].tobytes() == record.observation[leaf.key][place].tobytes()
+                for leaf in self.frames
+            )
+            if not same_frame or fingerprint(self._cores[env]) != episode["fingerprint"]:
+                raise NotRestored(_ELSEWHERE.format(self._cores[env]))
+        self.infos.adopt(record.observation)
+        return [episode["actions"] for episode in state["episodes"]]
+
     def close(self) -> None:
         while self._envs:
             with contextlib.suppress(Exception):
                 self._envs.pop().close()
+
+    def _reset(self, env: int, seed: int | None, options: Arrays) -> Any:
+        """Reset one environment, and note how the same episode could be started again."""
+        generators = generators_of(self._cores[env]) if seed is None else None
+        self._beginnings[env] = {"generators": generators, "options": options}
+        if seed is not None:
+            self._seeds[env] = seed
+        own = {key: array.copy() if array.ndim else array.item() for key, array in options.items()}
+        return self._envs[env].reset(seed=seed, options=own or None)
+
+    def _replay(self, env: int, episode: dict[str, Any]) -> Any:
+        """Start a saved episode again, and take its actions. Returns the last observation."""
+        frame, _ = self._reset(env, episode["seed"], episode["options"])
+        if episode["generators"] is not None:  # it was not the first episode after that seed
+            set_generators(self._cores[env], episode["generators"])
+            frame, _ = self._reset(env, None, episode["options"])
+        taken = episode["actions"]
+        if any(map(len, taken.values())):
+            output = {leaf.key: taken[received(leaf.key)] for leaf in self.actions.leaves}
+            for action in self.actions.convert(output, taken):
+                frame, _, terminated, truncated, _ = self._envs[env].step(action)
+                if terminated or truncated:
+                    raise NotRestored(_ELSEWHERE.format(self._cores[env]))
+        return frame
 
 
 def _number(reward: Any) -> float:

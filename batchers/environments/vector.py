@@ -9,7 +9,7 @@ import numpy as np
 from ..data.arrays import Array, Arrays
 from .autoreset import Mode, autoreset_mode, resets_partly
 from .making import EnvMaker
-from .simulator import Record, Simulator
+from .simulator import NotRestored, Record, Simulator
 from .spaces import write_frame
 
 
@@ -32,8 +32,11 @@ class VectorSimulator(Simulator):
         self._starts: Arrays = {}  # frames and info entries of each environment's next beginning
         self._resetting: Array | None = None  # the places whose next step is only a reset, if any
 
-    def open(self, make: EnvMaker) -> None:
-        self._env = make.vector(self.n)
+    def open(self, make: EnvMaker, entropy: Sequence[int]) -> None:
+        seed = int(np.random.SeedSequence([*entropy, 1]).generate_state(1)[0])
+        self._env = make.vector(self.n, self._within_range(seed))
+        # EnvPool takes a seed only when it is made, and warns of any other.
+        self._seeded_for_good = make.takes_seed and type(self._env).__module__.startswith("envpool")
         self._describe((self._env.single_observation_space, self._env.single_action_space))
         self._batched = [leaf._replace(shape=(self.n, *leaf.shape)) for leaf in self.frames]
         self._mode, self._resets_partly = autoreset_mode(self._env), resets_partly(self._env)
@@ -46,7 +49,8 @@ class VectorSimulator(Simulator):
             )
 
     def begin(self, seed: int) -> None:
-        self._starts = self._read(*self._env.reset(seed=seed % (2**31 - self.n)))  # ALE adds to it
+        given = None if self._seeded_for_good else self._within_range(seed)
+        self._starts = self._read(*self._env.reset(seed=given))
         self._resetting = None
 
     def reset(self, record: Record, places: Array, seeds: Array | None, options: Arrays) -> None:
@@ -91,11 +95,21 @@ class VectorSimulator(Simulator):
             fresh = self._read(*self._env.reset(options={"reset_mask": done.copy()}))
             _copy(fresh, self.infos.settle(self._starts, self.n), done.nonzero()[0])
 
+    def state_dict(self, record: Record, actions: list[Arrays] | None) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any], record: Record) -> list[Arrays]:
+        raise NotRestored(f"{self._env} cannot replay the episode of one of its environments")
+
     def close(self) -> None:
         env, self._env = self._env, None
         if env is not None:
             with contextlib.suppress(Exception):
                 env.close()
+
+    def _within_range(self, seed: int) -> int:
+        """ALE and EnvPool add each environment's number to the seed, which must fit 31 bits."""
+        return seed % (2**31 - self.n)
 
     def _read(self, frames: Any, info: Mapping[str, Any]) -> Arrays:
         """A copy of the frames and the info entries that the `VectorEnv` has returned."""

@@ -1,7 +1,7 @@
 """What a batcher and its workers say to each other. Steps and weights travel through `Memory`."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -88,6 +88,21 @@ class NeedsGraph(NamedTuple):
     example: Example
 
 
+class Call(NamedTuple):
+    """Asks a worker for something other than steps: to call one of its methods."""
+
+    id: int  # from the same count as the requests'
+    method: str
+    arguments: tuple[Any, ...]
+
+
+class Result(NamedTuple):
+    """What a call returned."""
+
+    id: int
+    value: Any
+
+
 class Ready(NamedTuple):
     """A worker has made its environments."""
 
@@ -100,4 +115,5 @@ class Failure(NamedTuple):
     reason: str
 
 
-Message = Ready | Reply | NeedsGraph | Failure
+Order = Request | Call  # to a worker
+Message = Ready | Reply | NeedsGraph | Result | Failure  # from a worker

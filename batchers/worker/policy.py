@@ -49,6 +49,12 @@ class Policy:
         record.write_output(output)
         self._streams.advance()
 
+    def adopt_state(self, record: Record) -> None:
+        """Go on from the state of a record that was loaded."""
+        if record.state:
+            state = self._checks.initial_state(record.state, len(record.envs))
+            record.state = {key: tensor.to(self._device) for key, tensor in state.items()}
+
     def _forward(
         self, record: Record, state: dict[str, Tensor]
     ) -> tuple[Arrays, dict[str, Tensor]]:

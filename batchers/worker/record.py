@@ -1,11 +1,15 @@
 """The current step of a worker's environments, which is written in place, again and again."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..data.arrays import Array, Arrays, opaque
 from ..data.schema import Schema, columns_of, copy_steps, step_dtype
+
+_LASTING = ("row", "episode_return", "episode_length")
 
 
 class Record:
@@ -79,6 +83,29 @@ class Record:
             self._change(self.schema._replace(outputs=columns_of(output)))
         for key, column in self.output.items():
             column[...] = output[key]
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that the next step depends on."""
+        return {
+            "envs": self.envs,
+            "clipped": self.schema.clipped,
+            "observation": self.observation,
+            "state": self.state and {k: v.numpy(force=True) for k, v in self.state.items()},
+            **{name: self.steps[name] for name in _LASTING},
+        }
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> "Record":
+        """The record that gave `state`."""
+        record = cls(Schema(columns_of(state["observation"]), (), state["clipped"]))
+        record.clear(state["envs"])
+        for key, values in state["observation"].items():
+            record.observation[key][...] = values
+        for name in _LASTING:
+            record.steps[name] = state[name]
+        saved = state["state"]
+        record.state = saved and {key: torch.from_numpy(rows) for key, rows in saved.items()}
+        return record
 
     def _change(self, schema: Schema) -> None:
         steps = np.zeros(len(self.envs), step_dtype(schema))

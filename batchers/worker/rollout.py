@@ -1,11 +1,14 @@
 """The step loop. Both batchers and every back end play their steps here."""
 
 from collections.abc import Callable
+from typing import Any
 
-from ..environments.simulator import Simulator
+from ..data.schema import received
+from ..environments.simulator import NotRestored, Simulator
 from ..streams import Streams
 from .checks import AgentChecks
 from .compiled import CompiledPolicy
+from .history import History
 from .messages import Reply, Request, Setup
 from .policy import Policy
 from .record import Record
@@ -23,6 +26,7 @@ class Rollout:
         self.schedule = Schedule(simulator, self.streams, setup.episode_limit)
         checks = AgentChecks(simulator.actions.leaves, setup.info_keys)
         self.policy = (CompiledPolicy if setup.compile else Policy)(setup, checks, self.streams)
+        self.history = History([received(leaf.key) for leaf in simulator.actions.leaves])
 
     def begin(self, request: Request, slot: Slot, cancelled: Callable[[], bool]) -> None:
         """Get every part ready for `request`."""
@@ -41,6 +45,8 @@ class Rollout:
                 slot.append(record)
                 schedule.advance(record)  # episodes end, rows begin
 
+        if request.n_timesteps and simulator.can_pause:  # only such episodes can be restored
+            self.history.add(slot.steps(), request.n_timesteps, record)
         return Reply(
             id=request.id,
             schema=slot.schema,
@@ -50,3 +56,30 @@ class Rollout:
             running=schedule.finish(record),
             info_keys=simulator.infos.report(),
         )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the episodes stand between two requests, as arrays and plain values."""
+        state = {"schedule": self.schedule.state_dict(), "streams": self.streams.state_dict()}
+        if self.schedule.can_go_on and self.record.envs:
+            actions = self.history.episodes(self.record)
+            state["simulator"] = self.simulator.state_dict(self.record, actions)
+            state["record"] = self.record.state_dict()
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> str | None:
+        """Go on from `state`. Returns the reason, if the episodes have to start afresh instead."""
+        record, problem = self.record, None
+        self.streams.load_state_dict(state["streams"])
+        record.clear([])
+        if "record" in state:
+            try:
+                saved = Record.from_state_dict(state["record"])
+                actions = self.simulator.load_state_dict(state["simulator"], saved)
+            except NotRestored as error:
+                problem = str(error)
+            else:
+                record = self.record = saved
+                self.history.restore(actions, record)
+                self.policy.adopt_state(record)
+        self.schedule.load_state_dict(state["schedule"], restored=problem is None)
+        return problem

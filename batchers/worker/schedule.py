@@ -1,6 +1,7 @@
 """Which environment plays which row of a request, and for how long."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,7 @@ class Schedule:
 
     Attributes:
         lockstep: whether every row of the request has taken every step so far.
+        can_go_on: whether there are episodes to go on with: not at first, nor within a request.
     """
 
     def __init__(self, simulator: Simulator, streams: Streams, episode_limit: int) -> None:
@@ -30,7 +32,7 @@ class Schedule:
         self._request_id = -1
         self._running_before: list[int] | None = None  # the unfinished rows before this request
         self._running_after: list[int] | None = None  # and after it
-        self._can_go_on = False  # false at first, and while a request is unfinished
+        self.can_go_on = False
         self._waiting: Array = np.empty(0, np.int32)  # rows that no environment has taken yet
         self._spares: Array | None = None  # bool [n], once there are any
 
@@ -39,8 +41,8 @@ class Schedule:
         # A repeated id means that an interrupt lost this request's steps, so its episodes start
         # afresh. So do those of any request that follows an unfinished one.
         repeated = request.id == self._request_id
-        go_on = self._can_go_on and not repeated and not request.reset
-        self._can_go_on = False
+        go_on = self.can_go_on and not repeated and not request.reset
+        self.can_go_on = False
         if not repeated:
             self._request_id, self._running_before = request.id, self._running_after
         self._request, self._cancelled = request, cancelled
@@ -74,8 +76,17 @@ class Schedule:
         """End the request. Returns the rows that the next one can go on with."""
         rows = record.row if self._spares is None else record.row[~self._spares]
         self._running_after = running = rows.tolist()
-        self._can_go_on = True
+        self.can_go_on = True
         return running  # type: ignore[no-any-return]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Which rows the next request would go on with."""
+        return {"can_go_on": self.can_go_on, "running": self._running_after}
+
+    def load_state_dict(self, state: dict[str, Any], restored: bool) -> None:
+        """Go on with the rows of `state`: in new episodes, unless theirs were `restored`."""
+        self.can_go_on, self._running_after = state["can_go_on"] and restored, state["running"]
+        self._waiting, self._spares = np.empty(0, np.int32), None
 
     def _start_afresh(self, record: Record) -> None:
         """Start a new episode in every environment that there is a row for."""

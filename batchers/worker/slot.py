@@ -35,11 +35,15 @@ class Slot:
         self._bytes[self.n_steps : end] = steps
         self.n_steps = end
 
+    def steps(self) -> Array:
+        """A view of the steps so far, `[n_steps]`."""
+        return self._bytes[: self.n_steps].view(step_dtype(self.schema))
+
     def _convert(self, schema: Schema) -> None:
-        earlier = read_slot(self._memory, self.schema, self.n_steps).copy()
+        earlier = self.steps().copy()
         self._map(schema, len(self._bytes))
         if self.n_steps:
-            copy_steps(earlier, read_slot(self._memory, schema, self.n_steps))
+            copy_steps(earlier, self.steps())
 
     def _map(self, schema: Schema, capacity: int) -> None:
         size = slot_size(schema, capacity)

@@ -1,10 +1,9 @@
 """A worker, wherever it runs: an agent, some environments, and the memory that it shares."""
 
-import random
 import traceback
 from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,30 +11,18 @@ from ..environments.single import SingleSimulator
 from ..environments.vector import VectorSimulator
 from ..validation import require_device
 from .compiled import CompiledPolicy, Paused
-from .messages import Failure, Memory, NeedsGraph, Ready, Reply, Request, Setup
+from .generators import global_generators, set_global_generators
+from .messages import Call, Failure, Memory, NeedsGraph, Order, Ready, Reply, Request, Result, Setup
 from .rollout import Rollout
 from .slot import Slot
-
-
-def seed_global_generators(seed: Sequence[int], device: torch.device | None = None) -> None:
-    """Seed torch, NumPy and `random`. A back end does so where a worker has them to itself.
-
-    A worker in a process of its own also has the generator of its `device` to itself.
-    """
-    seeds = np.random.SeedSequence(seed).generate_state(6).tolist()
-    torch.default_generator.manual_seed(seeds[0])
-    if device is not None and device.type != "cpu":
-        torch.manual_seed(seeds[0])  # which also seeds every GPU
-    np.random.seed(seeds[1:3])
-    random.seed(bytes(np.array(seeds[3:])))
 
 
 class Worker:
     """Loads the weights that a request names, and plays it."""
 
-    def __init__(self, setup: Setup, weights: Sequence[Memory], slots: Sequence[Memory]) -> None:
+    def __init__(self, setup: Setup, weights: Sequence[Memory], slots: Sequence[Memory], own_generators: bool = True) -> None:
         self.cancelled = -1  # requests up to this id are abandoned; any thread may set it
-        self._setup = setup
+        self._setup, self._own_generators = setup, own_generators
         kind = VectorSimulator if setup.make_env.is_vector else SingleSimulator
         self._simulator = kind(len(setup.envs), setup.info_keys)
         self._slots = [Slot(memory, setup.n_workers) for memory in slots]
@@ -48,10 +35,16 @@ class Worker:
         """Make this worker's environments, and put its agent on its device."""
         setup = self._setup
         require_device(setup.device)
-        self._simulator.open(setup.make_env)
+        self._simulator.open(setup.make_env, setup.seed)
         setup.agent.to(setup.device)  # after the environments, which may fork
         self._rollout = Rollout(setup, self._simulator)
         return Ready(self._simulator.spaces)
+
+    def answer(self, order: Order) -> Reply | NeedsGraph | Result:
+        """Play a request, or make a call."""
+        if isinstance(order, Call):
+            return Result(order.id, getattr(self, order.method)(*order.arguments))
+        return self.play(order)
 
     @torch.inference_mode()
     def play(self, request: Request) -> Reply | NeedsGraph:
@@ -72,6 +65,19 @@ class Worker:
         except Paused as pause:
             self._paused = NeedsGraph(request.id, pause.example)
             return self._paused
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where this worker's episodes and generators stand."""
+        generators = global_generators() if self._own_generators else None
+        return self._rollout.state_dict() | {"generators": generators}
+
+    @torch.inference_mode()
+    def load_state_dict(self, state: dict[str, Any]) -> str | None:
+        """Go on from `state`. Returns the reason, if its episodes have to start afresh instead."""
+        problem = self._rollout.load_state_dict(state)
+        if self._own_generators and state["generators"] is not None:
+            set_global_generators(state["generators"])  # last, since replaying may draw from them
+        return problem
 
     def failure(self, error: BaseException) -> Failure:
         """`error` in words, with the environment that was being called."""

@@ -322,3 +322,13 @@ def test_after_a_restart_without_autoreset_finished_rows_stay_finished(backend, 
         with pytest.warns(RuntimeWarning):
             batch = batcher.get()
     assert batch.info["env_index"].tolist() == [1] and batch["count"].tolist() == [[0, 1]]
+
+
+def test_a_new_batcher_plays_on_from_a_saved_state(backend):
+    agent, settings = Recurrent(), {"n_envs": 3, "n_timesteps": 30}
+    with SegmentBatcher(agent, "CartPole-v1", **settings, **backend) as batcher:
+        batcher.collect()
+        state, expected = batcher.state_dict(), batcher.collect()
+    with SegmentBatcher(agent, "CartPole-v1", **settings, **backend) as batcher:
+        batcher.load_state_dict(state)
+        assert batcher.collect() == expected

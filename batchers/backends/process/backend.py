@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from multiprocessing import connection
 from multiprocessing.connection import Connection
 
-from ...worker.messages import Failure, Message, Request, Setup
+from ...worker.messages import Failure, Message, Order, Setup
 from ..pickling import own_part, pickle_setup
 from .launching import Launcher, Process, hang_up, limit_blocking
 from .shared_memory import SharedMemory
@@ -47,7 +47,7 @@ class ProcessBackend:
             self._post(setup.worker, (self._pickled, own_part(setup), len(self.weights)))
             limit_blocking(self._pipes[setup.worker])
 
-    def send(self, worker: int, request: Request) -> None:
+    def send(self, worker: int, request: Order) -> None:
         self._post(worker, request)
 
     def cancel(self, worker: int, request_id: int) -> None:

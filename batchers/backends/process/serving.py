@@ -13,7 +13,7 @@ from typing import NoReturn
 
 import cloudpickle
 
-from ...worker.messages import Request
+from ...worker.messages import Order
 from ...worker.worker import Worker
 from ..pickling import load_failure, load_setup
 from .launching import kill
@@ -61,7 +61,7 @@ def _serve(pipe: connection.Connection, memories: list[SharedMemory]) -> None:
         requests = _Requests(pipe, worker)
         pipe.send_bytes(cloudpickle.dumps(worker.start()))
         while (request := requests.take()) is not None:
-            pipe.send_bytes(pickle.dumps(worker.play(request), pickle.HIGHEST_PROTOCOL))
+            pipe.send_bytes(pickle.dumps(worker.answer(request), pickle.HIGHEST_PROTOCOL))
     except BaseException as error:
         with contextlib.suppress(OSError):
             pipe.send_bytes(pickle.dumps(worker.failure(error) if worker else load_failure()))
@@ -79,12 +79,12 @@ class _Requests:
 
     def __init__(self, pipe: connection.Connection, worker: Worker) -> None:
         self._pipe, self._worker = pipe, worker
-        self._queue: deque[Request] = deque()
+        self._queue: deque[Order] = deque()
         self._reading = threading.Lock()  # an idle worker holds it, so the listener sleeps as well
         self._hung_up = False
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def take(self) -> Request | None:
+    def take(self) -> Order | None:
         """Wait for the next request. `None` means that the caller has hung up."""
         with self._reading:
             while not self._queue and not self._hung_up:
@@ -108,10 +108,10 @@ class _Requests:
             message = pickle.loads(self._pipe.recv_bytes())
         except (EOFError, OSError):
             self._hung_up, message = True, sys.maxsize  # which cancels every request
-        if isinstance(message, Request):
-            self._queue.append(message)
-        else:
+        if isinstance(message, int):
             self._worker.cancelled = message
+        else:
+            self._queue.append(message)
         return True
 
 

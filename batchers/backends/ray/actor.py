@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...data.arrays import Array
-from ...worker.messages import Message, NeedsGraph, Request
+from ...worker.messages import Call, Message, NeedsGraph, Request
 from ...worker.slot import slot_size
 from ...worker.worker import Worker
 from ..local_memory import LocalMemory
@@ -15,7 +15,7 @@ Answer = tuple[Message, dict[int, Array]]  # and the contents of the slot that w
 
 
 class RolloutActor:
-    """Ray runs `start`, `play` and `close` one at a time and in order, and `cancel` beside them.
+    """Ray runs `cancel` beside the other methods, and those one at a time and in order.
 
     Each answer takes a copy of its steps along, so one slot and one set of weights are enough.
     """
@@ -55,6 +55,16 @@ class RolloutActor:
             if isinstance(reply, NeedsGraph):
                 return reply, {}
             return reply, {request.slot: self._slot.view(slot_size(reply.schema, reply.n_steps))}
+        except BaseException as error:
+            return self._fail(error)
+
+    def call(self, call: Call) -> Answer:
+        """Answer `call`."""
+        if self._failure:
+            return self._failure
+        assert self._worker is not None
+        try:
+            return self._worker.answer(call), {}
         except BaseException as error:
             return self._fail(error)
 

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from types import ModuleType
 from typing import Any
 
-from ...worker.messages import Failure, Message, Request, Setup, WorkerError
+from ...worker.messages import Call, Failure, Message, Order, Setup, WorkerError
 from ..inbox import Inbox
 from ..local_memory import LocalMemory
 from ..pickling import own_part, pickle_setup
@@ -51,8 +51,11 @@ class RayBackend:
             self._unplaced[setup.worker] = time.monotonic(), _cancel(actor, -1).future()
             self._expect(setup.worker, actor.start.remote(self._pickles, own_part(setup)))
 
-    def send(self, worker: int, request: Request) -> None:
+    def send(self, worker: int, request: Order) -> None:
         ray = self._ray
+        if isinstance(request, Call):
+            self._expect(worker, self._actors[worker].call.remote(request))
+            return
         version, weights = self._stored.get(request.weights, (0, None))
         if version != request.policy_version:
             weights = ray.put(self.weights[request.weights].view(self._weight_size))

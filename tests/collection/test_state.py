@@ -1,0 +1,179 @@
+"""A batcher that loads another's `state_dict` plays on with the same bits."""
+
+import io
+import random
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+
+from batchers import EpisodeBatcher, SegmentBatcher, VectorEnvs, env_spaces
+from batchers.agents import ActorCritic
+from batchers.worker import history
+from tests.helpers import ROOT, Counter, Counting, Does, Recurrent, counter
+
+pytestmark = pytest.mark.filterwarnings("error:The batcher goes on")
+TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"
+
+
+def through_a_file(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def relay(make, n_legs=3, prepare=lambda batcher: None):
+    """Two batches from each of several batchers that hand their state on, and one's all along."""
+    with make() as batcher:
+        prepare(batcher)
+        expected = [batcher.collect() for _ in range(2 * n_legs)]
+    found, state = [], None
+    for _ in range(n_legs):
+        with make() as batcher:
+            batcher.load_state_dict(state) if state else prepare(batcher)
+            found += [batcher.collect(), batcher.collect()]
+            state = through_a_file(batcher.state_dict())
+    return found, expected
+
+
+def minigrid():
+    wrappers = pytest.importorskip("minigrid.wrappers")
+    return wrappers.ImgObsWrapper(gym.make("MiniGrid-DoorKey-5x5-v0"))
+
+
+def breakout():
+    env = gym.make("ale_py:ALE/Breakout-v5", frameskip=1, max_episode_steps=130)
+    return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(env), 4)
+
+
+@pytest.mark.parametrize(
+    ("needs", "env", "settings"),
+    [
+        ("gymnasium", "Pendulum-v1", {"max_episode_steps": 17}),
+        ("gymnasium", TAXI, {"max_episode_steps": 17, "info_keys": ["action_mask"]}),
+        ("gymnasium", "FrozenLake-v1", {"info_keys": ["prob"]}),
+        ("Box2D", "LunarLander-v3", {"n_timesteps": 40}),
+        ("mujoco", "Hopper-v5", {}),
+        ("minigrid", minigrid, {"max_episode_steps": 17}),
+        ("ale_py", breakout, {"n_envs": 1}),
+    ],
+)
+def test_real_simulators(needs, env, settings, elsewhere):
+    pytest.importorskip(needs)
+    agent = ActorCritic(*env_spaces(env), hidden_size=8, cell="lstm")
+    settings = {"n_envs": 3, "n_timesteps": 12, "n_workers": 0, "seed": 0} | settings
+    found, expected = relay(lambda: SegmentBatcher(agent, env, **settings))
+    assert found == expected and sum(batch["_done"].sum() for batch in found) > 0
+
+
+def test_options_agent_info_and_finished_rows_carry_over():
+    def prepare(batcher):
+        batcher.reset({"start": [10.0, 20.0, 30.0]}, {"length": [3, 99, 7]})
+
+    settings = {"n_envs": 3, "n_timesteps": 2, "autoreset": False, "n_workers": 0, "seed": 0}
+    found, expected = relay(
+        lambda: SegmentBatcher(Counting(), Counter, **settings), prepare=prepare
+    )
+    assert found == expected and found[-1]["count"].tolist() == [[30, 31]]
+
+
+def test_the_global_generators_of_a_worker_carry_over():
+    def draws(observation, _):
+        return {"draws": (torch.rand(1) + np.random.rand() + random.random()).expand(1)}
+
+    settings = {"n_envs": 2, "n_timesteps": 3, "seed": 0}
+    found, expected = relay(lambda: SegmentBatcher(Does(draws), "CartPole-v1", **settings), 2)
+    assert found == expected
+
+
+def test_an_episode_batcher_goes_on_with_its_seeds_and_its_last_request():
+    agent = Recurrent()
+    with EpisodeBatcher(agent, "CartPole-v1", n_workers=0, seed=0) as batcher:
+        batcher.collect(3, {"x": 1.5})
+        state = through_a_file(batcher.state_dict())
+        batcher.reexecute()
+        expected = batcher.get()
+    with EpisodeBatcher(agent, "CartPole-v1", n_workers=0) as batcher:
+        batcher.load_state_dict(state)
+        batcher.reexecute()
+        assert batcher.get() == expected
+
+
+def test_a_batcher_can_go_back_to_its_own_earlier_state():
+    with SegmentBatcher(Recurrent(), "CartPole-v1", n_envs=3, n_timesteps=30) as batcher:
+        batcher.collect()
+        state = batcher.state_dict()
+        expected = [batcher.collect(), batcher.collect()]
+        for _ in range(2):
+            batcher.load_state_dict(state)
+            assert [batcher.collect(), batcher.collect()] == expected
+
+
+@pytest.mark.parametrize(
+    ("env", "later", "message"),
+    [
+        (counter(frame=lambda self: np.random.rand(2)), {}, "took <Custom instance> somewhere"),
+        (VectorEnvs(lambda n: gym.make_vec("CartPole-v1", n)), {}, "CartPoleVectorEnv.* cannot"),
+        (counter(10**9), {}, "too long"),
+        ("CartPole-v1", {"n_workers": 2}, "has 2 workers, and was saved with 1"),
+    ],
+)
+def test_what_cannot_be_restored_warns_and_starts_anew(env, later, message, monkeypatch):
+    monkeypatch.setattr(history, "_LIMIT", 1000 if message == "too long" else 2**25)
+    settings = {"n_envs": 2, "n_timesteps": 1, "n_workers": 0}
+    with SegmentBatcher(Does(), env, **settings) as batcher:
+        for _ in range(4):
+            batcher.collect()
+        state = through_a_file(batcher.state_dict())
+    with SegmentBatcher(Does(), env, **settings | later) as batcher:
+        with pytest.warns(RuntimeWarning, match=message):
+            batcher.load_state_dict(state)
+        assert batcher.collect()["episode_start"].tolist() == [[True], [True]]
+
+
+def test_only_the_running_episodes_actions_are_kept():
+    with SegmentBatcher(Does(), counter(5), n_envs=2, n_timesteps=2, n_workers=0) as batcher:
+        for _ in range(102):
+            batcher.collect()
+        assert len(batcher._dispatcher.backend._worker._rollout.history._requests) == 2
+
+
+def test_a_state_that_does_not_fit_is_refused_and_nothing_is_lost():
+    with SegmentBatcher(Does(), Counter, n_envs=3, n_timesteps=1, n_workers=0) as other:
+        foreign = other.state_dict()
+    with SegmentBatcher(Does(), Counter, n_envs=2, n_timesteps=1, n_workers=0) as batcher:
+        batcher.execute()
+        with pytest.raises(RuntimeError, match="state_dict was called while a request is pending"):
+            batcher.state_dict()
+        batcher.get()
+        for state, message in [
+            (foreign, "n_envs is 2, but the state was saved with 3"),
+            (foreign | {"format_version": 2}, "newer"),
+            (Recurrent().state_dict(), "weights go to update"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                batcher.load_state_dict(state)
+        assert batcher.collect()["frame"].tolist() == [[[1, 1]]] * 2
+
+
+def test_the_stored_sample_plays_on():
+    state = torch.load(ROOT / "tests/samples/batcher-v1.pt", weights_only=True)
+    with SegmentBatcher(Counting(), "CartPole-v1", n_envs=2, n_timesteps=13, n_workers=0) as batcher:
+        batcher.load_state_dict(state)
+        batch = batcher.collect()
+    saved = state["workers"][0]["record"]
+    assert batch["frame"][:, 0].equal(saved["observation"]["frame"])
+    assert batch["count"][:, 0].tolist() == saved["episode_length"].tolist() != [0, 0]
+
+
+def test_each_worker_gives_a_vector_environment_a_seed_of_its_own():
+    def make(n, seed):
+        tagged = counter(frame=lambda self: np.array([seed % 2**16, seed // 2**16], np.float32))
+        return gym.vector.SyncVectorEnv([tagged] * n)
+
+    def seeds(seed):
+        with SegmentBatcher(Does(), VectorEnvs(make), n_envs=2, n_timesteps=1, seed=seed) as batcher:
+            return [*map(tuple, batcher.collect()["frame"][:, 0].tolist())]
+
+    assert seeds(0) == seeds(0) and len({*seeds(0), *seeds(1)}) == 4
+    assert env_spaces(VectorEnvs(make))[1] == Counter.action_space
