@@ -32,6 +32,9 @@ envs: $(VENV)/.with-envs
 lint: $(VENV)/.with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	@# mypy gets the source as it is installed, with agents/ and tutorials/ inside batchers/.
+	rm -rf build/typed && mkdir -p build/typed
+	cp -R batchers build/typed && cp -R agents tutorials build/typed/batchers
 	$(BIN)/mypy
 
 docs: $(VENV)/.with-docs

@@ -53,6 +53,8 @@ nav:
       - examples.md
   - Ready-made algorithms:
       - training.md
+      - own-parts.md
+      - experiments.md
       - run-folder.md
       - algorithms/index.md
       - algorithms/reinforce.md

@@ -1,35 +1,40 @@
 """Ready-made agents and algorithms. Each algorithm is one module, with `Config` and `train`."""
 
-from . import a2c, ddpg, dpo, dqn, ppo, reinforce, trpo
-from .actor_critic import ActorCritic
+from . import a2c, ddpg, dpo, dqn, networks, ppo, reinforce, runs, trpo
 from .algorithms import load_config, resume
-from .config import TrainingConfig
-from .deterministic_agent import DeterministicAgent
-from .distillation_agent import DistillationAgent
-from .evaluation import Evaluator, evaluate
-from .plotting import plot_runs
-from .q_agent import QAgent
-from .runs import load_agent
-from .video import record_video
+from .networks import ActorCritic, DeterministicAgent, DistillationAgent, QAgent
+from .runs import TrainingConfig
+from .runs.comparing import compare_runs
+from .runs.evaluation import Evaluator, evaluate
+from .runs.loading import load_agent
+from .runs.plotting import plot_runs
+from .runs.policy import Policy, export_policy, load_policy
+from .runs.video import record_video
 
 __all__ = [
     "ActorCritic",
     "DeterministicAgent",
     "DistillationAgent",
     "Evaluator",
+    "Policy",
     "QAgent",
     "TrainingConfig",
     "a2c",
+    "compare_runs",
     "ddpg",
     "dpo",
     "dqn",
     "evaluate",
+    "export_policy",
     "load_agent",
     "load_config",
+    "load_policy",
+    "networks",
     "plot_runs",
     "ppo",
     "record_video",
     "reinforce",
     "resume",
+    "runs",
     "trpo",
 ]

@@ -14,14 +14,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from batchers import SegmentBatcher, TemporalDictTensor, env_spaces, replay
+from batchers import SegmentBatcher, TemporalDictTensor, replay
+from batchers.agents.networks import ActorCritic, explained_variance, gradient_step
+from batchers.agents.runs import BaseLearner, OnLog, Progress, Run, Task, TrainingConfig
 from batchers.losses import entropy_loss, masked_normalize, policy_gradient_loss, value_loss
 from batchers.returns import gae
-
-from .actor_critic import ActorCritic
-from .config import TrainingConfig, seeded
-from .training import Progress, Training
-from .updates import gradient_step
 
 __all__ = ["Config", "train"]
 
@@ -40,7 +37,9 @@ class Config(TrainingConfig):
     gae_lambda: float = 1.0
     """0 trusts the critic after one step; 1 uses the rewards to the segment's end."""
     learning_rate: float = 3e-3
-    """Adam's step size, which falls linearly to 0 over the run."""
+    """Adam's step size."""
+    anneal: Literal["nothing", "learning_rate"] = "learning_rate"
+    """What falls linearly to 0 over the run."""
     reward_scale: float = 0.05
     """Multiplies rewards, except in logs. A critic learns best when values stay under 10."""
     ent_coef: float = 0.0
@@ -53,6 +52,8 @@ class Config(TrainingConfig):
     """Give each batch's advantages mean 0 and deviation 1."""
     hidden_size: int = 64
     """The width of the policy's and the critic's two layers."""
+    log_std_init: float = 0.0
+    """For a Box, the logarithm of the policy's first deviation, in half-widths of the Box."""
     recurrent: bool = False
     """Give the agent a memory."""
     cell: Literal["gru", "lstm"] = "gru"
@@ -68,9 +69,9 @@ class Config(TrainingConfig):
 
 
 def losses(agent: ActorCritic, batch: TemporalDictTensor, config: Config) -> dict[str, Tensor]:
-    """The three terms of the loss, before their weights."""
+    """The three terms of the loss, before their weights, and how well the critic fits."""
     out, mask = replay(agent, batch, bootstrap=True), batch.mask()
-    reward = config.reward_scale * batch["_reward"]
+    reward = config.reward_scale * config.rewards(batch)
     advantage = gae(
         batch, out["value"], out["_value"], config.gamma, config.gae_lambda, reward=reward
     )
@@ -81,34 +82,57 @@ def losses(agent: ActorCritic, batch: TemporalDictTensor, config: Config) -> dic
         "policy_loss": policy_gradient_loss(agent.log_prob(out, batch), advantage, mask),
         "value_loss": value_loss(out["value"], target, mask),
         "entropy_loss": entropy_loss(agent.entropy(out), mask),
+        "explained_variance": explained_variance(out["value"][mask], target[mask]),
     }
 
 
-def train(config: Config, progress: Progress | None = None, resume: bool = False) -> Path:
-    """Train an agent, and return the run folder."""
-    with seeded(config):
+class Learner(BaseLearner):
+    """The agent and its optimizer."""
+
+    def __init__(self, config: Config, task: Task) -> None:
+        self.config = config
         cell = config.cell if config.recurrent else None
-        agent = ActorCritic(*env_spaces(config.env), config.hidden_size, cell).to(config.device)
+        self.agent: ActorCritic = ActorCritic(
+            *task.spaces, config.hidden_size, cell, **task.network_settings(),
+            share_encoder=config.share_encoder, log_std_init=config.log_std_init,
+        ).to(config.device)  # fmt: skip
+        self.actor = self.agent.for_acting()
         # With momentum, the policy overshoots the critic and oscillates. Without amsgrad, steps
         # stay large after the gradients have died down, and a solved task is lost again.
-        optimizer = torch.optim.Adam(
-            agent.parameters(), betas=(0.0, 0.99), amsgrad=True, fused=True
+        self.optimizer = torch.optim.Adam(
+            self.agent.parameters(), config.learning_rate, (0.0, 0.99), amsgrad=True, fused=True
         )
-        run = Training(config, agent, progress, resume, optimizer=optimizer)
-        settings = run.batcher_settings(n_envs=config.n_envs, n_timesteps=config.n_timesteps)
-        actor = agent.for_acting()
-        with SegmentBatcher(actor, config.env, **settings) as batcher, run:
-            while run.remaining:
-                batch = batcher.collect().to(config.device)
-                terms = losses(agent, batch, config)
-                loss = terms["policy_loss"] + config.vf_coef * terms["value_loss"]
-                if config.ent_coef:
-                    loss = loss + config.ent_coef * terms["entropy_loss"]
 
-                optimizer.param_groups[0]["lr"] = config.learning_rate * run.remaining
-                gradient_step(optimizer, loss, config.max_grad_norm)
+    def update(self, batch: TemporalDictTensor, remaining: float) -> dict[str, Tensor]:
+        """Learn from `batch`, with the share `remaining` of the run still to come."""
+        config, batch = self.config, batch.to(self.config.device)
+        terms = losses(self.agent, batch, config)
+        loss = terms["policy_loss"] + config.vf_coef * terms["value_loss"]
+        if config.ent_coef:
+            loss = loss + config.ent_coef * terms["entropy_loss"]
+        if config.anneal == "learning_rate":
+            self.optimizer.param_groups[0]["lr"] = config.learning_rate * remaining
+        gradient_step(self.optimizer, loss, config.max_grad_norm)
+        self.agent.observe(batch)
+        return terms
 
-                agent.observe(batch)
-                batcher.update(actor.state_dict())
-                run.record(batch, **terms)
+
+def train(
+    config: Config,
+    progress: Progress | None = None,
+    resume: bool = False,
+    *,
+    on_log: OnLog | None = None,
+) -> Path:
+    """Train an agent, and return the run folder."""
+    with Run(config, progress, resume, on_log) as run:
+        learner = Learner(config, run.task)
+        batcher = run.start(
+            learner, SegmentBatcher, n_envs=config.n_envs, n_timesteps=config.n_timesteps
+        )
+        while run.remaining:
+            batch = batcher.collect()
+            metrics = learner.update(batch, run.remaining)
+            batcher.update(learner.actor.state_dict())
+            run.record(batch, **metrics)
     return run.folder

@@ -4,49 +4,54 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from . import a2c, ddpg, dpo, dqn, ppo, reinforce, trpo
-from .checkpoints import load_checkpoint
-from .config import TrainingConfig
-from .runs import Folder, read_config, read_settings
-from .training import Progress
+from .runs import OnLog, Progress, TrainingConfig
+from .runs.checkpoints import load_checkpoint
+from .runs.folder import Folder, read_config, read_settings
+from .runs.loading import with_parts
+from .runs.names import BUILT_IN, algorithm_module, require_trusted
 
-ALGORITHMS: dict[str, Any] = {
-    module.Config.algorithm: module for module in (reinforce, a2c, ppo, trpo, dqn, ddpg, dpo)
-}
+ALGORITHMS: dict[str, Any] = {name: algorithm_module(name) for name in BUILT_IN}
 
 
-def algorithm_named(name: str) -> Any:
-    """The module of an algorithm, with its `Config` and `train`."""
-    if name not in ALGORITHMS:
-        raise ValueError(
-            f'There is no algorithm "{name}". Choose among {", ".join(ALGORITHMS)}, as in: '
-            "batchers train a2c CartPole-v1"
-        )
-    return ALGORITHMS[name]
+def load_config(path: Folder, *, trust: bool = False, **parts: Any) -> TrainingConfig:
+    """The `Config` in a `config.json`, or in that of a run folder, for starting a new run.
 
-
-def load_config(path: Folder) -> TrainingConfig:
-    """The `Config` in a `config.json`, or in that of a run folder, for starting a new run."""
+    `trust` and `parts` are as for `load_agent`.
+    """
     file = Path(path)
     is_file = file.is_file() or (file.suffix == ".json" and not file.exists())
-    settings = read_settings(file) if is_file else read_config(file)
+    settings = with_parts(read_settings(file) if is_file else read_config(file), parts)
+    folder = file.parent if is_file else file
     try:
-        kind: type[TrainingConfig] = algorithm_named(settings.pop("algorithm")).Config
-        return kind.from_dict(settings)
+        if not trust:
+            is_run = not is_file or any(folder.glob("*.pt")) or (folder / "metrics.csv").exists()
+            require_trusted(settings, folder if is_run else None)
+        return algorithm_module(settings.pop("algorithm")).Config.from_dict(settings)
     except ValueError as error:
         raise ValueError(f"In {file}: {error}") from None
 
 
-def resume(folder: Folder, steps: int | None = None, progress: Progress | None = None) -> Path:
-    """Go on with a run from its last checkpoint, with new episodes, and return its folder.
+def resume(
+    folder: Folder,
+    steps: int | None = None,
+    progress: Progress | None = None,
+    *,
+    on_log: OnLog | None = None,
+    trust: bool = False,
+    **parts: Any,
+) -> Path:
+    """Go on with a run from its last checkpoint, as if it had never stopped. Returns its folder.
 
     Args:
         folder: a run that was stopped or killed, or one to train for longer.
         steps: the new total, over which the schedules are then stretched. By default, the old one.
         progress: as for `train`.
+        on_log: likewise.
+        trust: as for `load_agent`.
+        parts: likewise, and `train_wrappers`.
     """
-    read_config(folder)  # raises unless this is a run folder
-    config, last = load_config(folder), Path(folder, "last.pt")
+    algorithm = read_config(folder)["algorithm"]
+    config, last = load_config(folder, trust=trust, **parts), Path(folder, "last.pt")
     total = config.steps if steps is None else steps
     if total != config.steps and last.exists() and total < (done := load_checkpoint(last)["step"]):
         raise ValueError(
@@ -54,4 +59,4 @@ def resume(folder: Folder, steps: int | None = None, progress: Progress | None =
             f"such as {done + total} for {total:,} more."
         )
     config = dataclasses.replace(config, logdir=Path(folder), steps=total)
-    return Path(ALGORITHMS[config.algorithm].train(config, progress, resume=True))
+    return Path(algorithm_module(algorithm).train(config, progress, resume=True, on_log=on_log))

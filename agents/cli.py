@@ -1,13 +1,14 @@
 """The `batchers` command."""
 
 import argparse
+import dataclasses
 import functools
 import json as json_module
 import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import gymnasium
 import tyro
@@ -17,26 +18,38 @@ from tyro.conf import FlagCreatePairsOff, Positional
 from batchers import WorkerError
 
 from . import algorithms
-from .algorithms import ALGORITHMS, algorithm_named, load_config
-from .checkpoints import load_checkpoint
-from .config import TrainingConfig
-from .evaluation import evaluate
-from .plotting import plot_runs
-from .presets import PRESETS
-from .training import Progress
-from .video import record_video
+from .algorithms import ALGORITHMS, load_config
+from .runs import Progress, TrainingConfig
+from .runs.checkpoints import load_checkpoint
+from .runs.comparing import compare_runs
+from .runs.evaluation import evaluate
+from .runs.folder import default_folders
+from .runs.names import algorithm_module
+from .runs.plotting import plot_runs
+from .runs.policy import export_policy
+from .runs.presets import PRESETS
+from .runs.video import record_video
+
+Trust = Annotated[
+    FlagCreatePairsOff[bool],
+    tyro.conf.arg(help="Call whatever the run's settings name, and not only the usual classes."),
+]
 
 USAGE = f"""usage: batchers COMMAND ...
 
   train ALGORITHM ENV   train an agent, into a new run folder
   train --config FILE   the same, with the settings of a config.json
+  train ... --seeds 0 1 one run per seed, under one folder
   resume DIR            go on with a run from its last checkpoint
   eval DIR              score a run's checkpoint
   plot DIR...           draw learning curves, with a band across seeds
+  compare DIR...        final scores per setting, with an interval across seeds
+  export DIR            write a run's greedy policy as an ONNX file
   video DIR             film a run's checkpoint as a GIF
 
-The algorithms are {", ".join(ALGORITHMS)}. Some environments have a preset
-of tuned settings, which flags override and --no-preset leaves out.
+The algorithms are {", ".join(ALGORITHMS)}. ALGORITHM may also be a module
+of your own. Some environments have a preset of tuned settings, which flags override
+and --no-preset leaves out. --trust lets a --config file name any code.
 Add --help to a command for its flags. To begin: batchers train a2c CartPole-v1"""
 
 
@@ -45,44 +58,59 @@ def train(words: list[str]) -> None:
     parser = argparse.ArgumentParser("batchers train", add_help=False, allow_abbrev=False)
     parser.add_argument("--config", type=Path)
     parser.add_argument("--no-preset", action="store_true")
+    parser.add_argument("--trust", action="store_true")
+    parser.add_argument("--seeds", type=int, nargs="+")
     own, words = parser.parse_known_args(words)
     name = words.pop(0) if words and not words[0].startswith("-") else ""
     if own.config:
-        config = load_config(own.config)
-        if name not in ("", config.algorithm):
+        config = load_config(own.config, trust=own.trust)
+        if name not in ("", config.to_dict()["algorithm"]):
             raise ValueError(
-                f'{own.config} is for {config.algorithm}, not "{name}". Leave the name out: '
-                "batchers train --config FILE"
+                f'{own.config} is for {config.to_dict()["algorithm"]}, not "{name}". Leave the '
+                "name out: batchers train --config FILE"
             )
-        config = _parse(type(config), words, config)
+        name = config.to_dict()["algorithm"]
+        config = _parse(name, words, config)
     elif not name:
         return print(USAGE)
     else:
-        kind = algorithm_named(name).Config
-        presets = {} if own.no_preset else PRESETS.get(name, {})
+        kind = algorithm_module(name).Config
+        presets = {} if own.no_preset else PRESETS.get(kind.algorithm, {})
         env = next((word for word in words if word in presets), None)
-        config = _parse(kind, words, kind.tuned(env) if env else tyro.MISSING_NONPROP)
+        config = _parse(name, words, kind.tuned(env) if env else tyro.MISSING_NONPROP)
         if env:
             used = ", ".join(f"{key}={getattr(config, key)}" for key in presets[env])
             print(f"With the preset for {env}: {used}")
-    _follow(functools.partial(ALGORITHMS[config.algorithm].train, config), config.steps)
+    for each in _per_seed(config, own.seeds, words) if own.seeds else [config]:
+        _follow(functools.partial(algorithm_module(name).train, each), each.steps)
 
 
-def resume(folder: Positional[Path], steps: int | None = None) -> None:
-    """Go on with a run from its last checkpoint. Episodes start afresh.
+def _per_seed(config: TrainingConfig, seeds: list[int], words: list[str]) -> list[TrainingConfig]:
+    """A run for each seed, all under one folder."""
+    if len(set(seeds)) < len(seeds) or any(word.partition("=")[0] == "--seed" for word in words):
+        raise ValueError(f"--seeds is {seeds}. Give each seed once, and leave --seed out.")
+    unused = (
+        f for f in default_folders("{algorithm}-{env}".format(**config.to_dict())) if not f.exists()
+    )
+    folder = config.logdir or next(unused)
+    return [dataclasses.replace(config, seed=seed, logdir=folder / f"seed{seed}") for seed in seeds]
+
+
+def resume(folder: Positional[Path], steps: int | None = None, trust: Trust = False) -> None:
+    """Go on with a run from its last checkpoint, as if it had never stopped.
 
     Args:
         folder: A folder that `batchers train` made.
         steps: The new total, over which schedules are stretched. By default, the run's own.
     """
-    total = load_config(folder).steps if steps is None else steps
+    total = load_config(folder, trust=trust).steps if steps is None else steps
     last = folder / "last.pt"
     done = load_checkpoint(last)["step"] if last.exists() else 0
     if steps is None and done >= total:
         print(
             f"The run has taken its {total:,} steps. To train on, give a larger total as --steps."
         )
-    _follow(functools.partial(algorithms.resume, folder, steps), total, done)
+    _follow(functools.partial(algorithms.resume, folder, steps, trust=trust), total, done)
 
 
 def eval_(
@@ -92,6 +120,7 @@ def eval_(
     checkpoint: Literal["last", "best"] = "last",
     n_workers: int = 2,
     json: FlagCreatePairsOff[bool] = False,
+    trust: Trust = False,
 ) -> None:
     """Score a run's checkpoint, with greedy actions.
 
@@ -104,7 +133,7 @@ def eval_(
         json: Print one JSON object: mean_return, std_return, min_return, max_return, mean_length,
             episodes, and success_rate if the environment gives is_success.
     """
-    result = evaluate(folder, episodes, seed, checkpoint, n_workers)
+    result = evaluate(folder, episodes, seed, checkpoint, n_workers, trust=trust)
     words = "{episodes} episodes: return {mean_return:.1f} +/- {std_return:.1f}"
     words += " (from {min_return:.1f} to {max_return:.1f}), length {mean_length:.1f}"
     words += ", success {success_rate:.0%}" * ("success_rate" in result)
@@ -134,6 +163,7 @@ def video(
     seed: int = 0,
     checkpoint: Literal["last", "best"] = "last",
     max_steps: int = 1000,
+    trust: Trust = False,
 ) -> None:
     """Film a run's checkpoint, with greedy actions, as a GIF.
 
@@ -145,8 +175,40 @@ def video(
         checkpoint: The last weights, or those that scored best during training.
         max_steps: Longer episodes are cut here.
     """
-    file, returns = record_video(folder, out, episodes, seed, checkpoint, max_steps)
+    file, returns = record_video(folder, out, episodes, seed, checkpoint, max_steps, trust=trust)
     print(f"The video is in {file} (return {', '.join(f'{r:.1f}' for r in returns)})")
+
+
+def compare(folders: Positional[list[Path]], json: FlagCreatePairsOff[bool] = False) -> None:
+    """Final scores per setting: the interquartile mean over seeds, with a 95% bootstrap interval.
+
+    Args:
+        folders: Run folders, or folders that hold some.
+        json: Print a JSON list, with each setting's label, runs, scores, iqm, low and high.
+    """
+    results = compare_runs(*folders)
+    if json:
+        return print(json_module.dumps(results))
+    print(f"{'IQM':>9}  {'95% interval':<22} runs  setting")
+    for each in results:
+        span = "" if each["low"] is None else "{low:.4g} to {high:.4g}".format(**each)
+        print(f"{each['iqm']:>9.4g}  {span:<22} {len(each['runs']):>4}  {each['label']}")
+
+
+def export(
+    folder: Positional[Path],
+    out: Path | None = None,
+    checkpoint: Literal["last", "best"] = "last",
+    trust: Trust = False,
+) -> None:
+    """Write a run's greedy policy as an ONNX file.
+
+    Args:
+        folder: A folder that `batchers train` made.
+        out: The file to write. By default policy.onnx in that folder.
+        checkpoint: The last weights, or those that scored best during training.
+    """
+    print(f"The policy is in {export_policy(folder, out, checkpoint, trust=trust)}")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -174,7 +236,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(command: str = "", *words: str) -> None:
     commands: dict[str, Callable[..., None]] = {
-        "resume": resume, "eval": eval_, "plot": plot, "video": video,
+        "resume": resume, "eval": eval_, "plot": plot, "compare": compare, "video": video,
+        "export": export,
     }  # fmt: skip
     if command in ("", "-h", "--help"):
         print(USAGE)
@@ -188,8 +251,10 @@ def _run(command: str = "", *words: str) -> None:
         )
 
 
-def _parse(kind: type[TrainingConfig], words: list[str], default: TrainingConfig) -> TrainingConfig:
-    return tyro.cli(kind, prog=f"batchers train {kind.algorithm}", args=words, default=default)
+def _parse(name: str, words: list[str], default: TrainingConfig) -> TrainingConfig:
+    return tyro.cli(
+        algorithm_module(name).Config, prog=f"batchers train {name}", args=words, default=default
+    )
 
 
 def _follow(training: Callable[[Progress], Path], total: int, done: int = 0) -> None:

@@ -12,21 +12,36 @@ is faster waits, and the result does not depend on the machine's speed.
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from batchers import DictTensor, NStep, ReplayBuffer, SegmentBatcher, env_spaces
+from batchers import DictTensor, NStep, ReplayBuffer, SegmentBatcher, TemporalDictTensor
+from batchers.agents.networks import (
+    Critic,
+    DeterministicAgent,
+    adam,
+    gradient_step,
+    observe,
+    polyak_update,
+    shared,
+    target_of,
+    updates_due,
+)
+from batchers.agents.runs import (
+    BaseLearner,
+    OnLog,
+    Progress,
+    Run,
+    Task,
+    TrainingConfig,
+    seed_for,
+    successor,
+)
 from batchers.exploration import linear_schedule
 from batchers.losses import deterministic_policy_loss, value_loss
 from batchers.returns import td_target
-
-from .config import TrainingConfig, seed_for, seeded
-from .deterministic_agent import Critic, DeterministicAgent, Noise
-from .encoders import observe
-from .networks import polyak_update, target_of
-from .training import Progress, Training
-from .updates import adam, gradient_step, to_store, updates_due
 
 __all__ = ["Config", "train"]
 
@@ -60,7 +75,7 @@ class Config(TrainingConfig):
     """Environment steps, of uniformly random actions, before the first update."""
     buffer_size: int = 1_000_000
     """Transitions that the replay buffer holds."""
-    noise: Noise = "gaussian"
+    noise: Literal["gaussian", "ornstein-uhlenbeck"] = "gaussian"
     """New at each step, or drifting (theta 0.15, dt 1) from zero at each episode's start."""
     sigma: float = 0.1
     """The deviation of each step's noise, for actions from -1 to 1."""
@@ -93,7 +108,7 @@ def critic_loss(
 ) -> Tensor:
     """L_Q."""
     with torch.no_grad():
-        after = sample.strip_prefix("_")
+        after = successor(sample)
         y = td_target(sample, target_critic(after, target_agent.policy(after)))
     return value_loss(critic(sample, sample["unit_action"]), y)
 
@@ -103,43 +118,66 @@ def policy_loss(agent: DeterministicAgent, critic: Critic, sample: DictTensor) -
     return deterministic_policy_loss(critic(sample, agent.policy(sample)))
 
 
-def train(config: Config, progress: Progress | None = None, resume: bool = False) -> Path:
+class Learner(BaseLearner):
+    """The agent and the critic, their targets and optimizers, and the replay buffer."""
+
+    def __init__(self, config: Config, task: Task) -> None:
+        self.config, self.task, settings = config, task, task.network_settings()
+        self.agent: DeterministicAgent = DeterministicAgent(
+            *task.spaces, config.hidden_size, config.noise, **settings
+        )
+        encoder = shared(self.agent.encoders) if config.share_encoder else settings["encoder"]
+        self.critic = Critic(task.spaces[0], self.agent, encoder).to(config.device)
+        self.actor = self.agent.to(config.device)
+        self.target_agent, self.target_critic = target_of(self.agent), target_of(self.critic)
+        self.optimizer = adam(self.agent, config.learning_rate)
+        self.critic_optimizer = adam(self.critic, config.learning_rate)
+        self.n_step = NStep(config.n_steps, config.gamma)
+        capacity = min(config.buffer_size, config.steps + config.n_envs * config.n_timesteps)
+        self.buffer = ReplayBuffer(capacity, seed=seed_for(config, "replay"))
+
+    def store(self, batch: TemporalDictTensor) -> None:
+        """Put `batch` into the buffer, and into the statistics of the observations."""
+        transitions = self.n_step.push(self.task.for_learning(batch))
+        self.buffer.add(self.task.to_store(transitions, "unit_action"))
+        observe(batch, self.agent, self.critic, self.target_agent, self.target_critic)
+
+    def update(self, step: int) -> dict[str, Tensor | float]:
+        """Take the updates that the last batch pays for, with which the run reached `step`."""
+        config, agent, critic = self.config, self.agent, self.critic
+        n_new = config.n_envs * config.n_timesteps
+        due = updates_due(step - n_new, n_new, config.updates_per_step, config.learning_starts)
+        terms: dict[str, Tensor | float] = {"updates": due.stop}
+        for _ in due if len(self.buffer) else ():
+            sample = self.buffer.sample(config.batch_size).to(config.device)
+            loss = critic_loss(critic, self.target_agent, self.target_critic, sample)
+            gradient_step(self.critic_optimizer, loss)
+            terms["value_loss"] = loss
+            terms["policy_loss"] = loss = policy_loss(agent, critic, sample)
+            gradient_step(self.optimizer, loss)
+            polyak_update(self.target_agent, agent, config.tau)
+            polyak_update(self.target_critic, critic, config.tau)
+        return terms
+
+
+def train(
+    config: Config,
+    progress: Progress | None = None,
+    resume: bool = False,
+    *,
+    on_log: OnLog | None = None,
+) -> Path:
     """Train an agent, and return the run folder."""
-    with seeded(config):
-        frames, actions = env_spaces(config.env)
-        agent = DeterministicAgent(frames, actions, config.hidden_size, config.noise)
-        critic = Critic(frames, agent.scale.size, config.hidden_size)
-        agent, critic = agent.to(config.device), critic.to(config.device)
-        target_agent, target_critic = target_of(agent), target_of(critic)
-        optimizer, critic_optimizer = (adam(net, config.learning_rate) for net in (agent, critic))
-        n_step, n_new = NStep(config.n_steps, config.gamma), config.n_envs * config.n_timesteps
-        capacity = min(config.buffer_size, config.steps + n_new)
-        buffer = ReplayBuffer(capacity, seed=seed_for(config, "replay"))
-        run = Training(
-            config, agent, progress, resume, critic=critic, target_agent=target_agent,
-            target_critic=target_critic, optimizer=optimizer, critic_optimizer=critic_optimizer,
-            buffer=buffer,
-        )  # fmt: skip
-        settings = run.batcher_settings(n_envs=config.n_envs, n_timesteps=config.n_timesteps)
-        with SegmentBatcher(agent, config.env, **settings) as batcher, run:
+    with Run(config, progress, resume, on_log) as run:
+        learner = Learner(config, run.task)
+        batcher = run.start(
+            learner, SegmentBatcher, n_envs=config.n_envs, n_timesteps=config.n_timesteps
+        )
+        while run.remaining:
             batcher.execute(exploration_at(run.step, config))
-            while run.remaining:
-                batch = batcher.get()
-                batcher.execute(exploration_at(run.step + n_new, config))  # overlaps the learning
-                buffer.add(to_store(n_step.push(batch), "unit_action"))
-                observe(batch, agent, critic, target_agent, target_critic)
-
-                terms = {"policy_lag": batcher.policy_version - batch.info["policy_version"][0]}
-                due = updates_due(run.step, n_new, config.updates_per_step, config.learning_starts)
-                for _ in due if len(buffer) else ():
-                    sample = buffer.sample(config.batch_size).to(config.device)
-                    terms["value_loss"] = critic_loss(critic, target_agent, target_critic, sample)
-                    gradient_step(critic_optimizer, terms["value_loss"])
-                    terms["policy_loss"] = policy_loss(agent, critic, sample)
-                    gradient_step(optimizer, terms["policy_loss"])
-                    polyak_update(target_agent, agent, config.tau)
-                    polyak_update(target_critic, critic, config.tau)
-
-                batcher.update(agent.state_dict())
-                run.record(batch, **terms, updates=due.stop)
+            metrics = learner.update(run.step)  # while the actors play
+            batch = batcher.get()
+            learner.store(batch)
+            batcher.update(learner.actor.state_dict())
+            run.record(batch, **metrics, policy_lag=1)  # the actors lacked this round of updates
     return run.folder

@@ -22,7 +22,31 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from batchers import DictTensor, NStep, ReplayBuffer, SegmentBatcher, TemporalDictTensor, env_spaces
+from batchers import DictTensor, NStep, ReplayBuffer, SegmentBatcher, TemporalDictTensor
+from batchers.agents.networks import (
+    ChoiceNetwork,
+    DistillationAgent,
+    GaussianCritic,
+    adam,
+    gradient_step,
+    minibatches,
+    observe,
+    polyak_update,
+    shared,
+    target_of,
+    trust_region_step,
+    updates_due,
+)
+from batchers.agents.runs import (
+    BaseLearner,
+    OnLog,
+    Progress,
+    Run,
+    Task,
+    TrainingConfig,
+    seed_for,
+    successor,
+)
 from batchers.losses import (
     clipped_policy_loss,
     distillation_loss,
@@ -35,14 +59,6 @@ from batchers.losses import (
 )
 from batchers.normalization import RewardNormalizer
 from batchers.returns import td_target, unified_returns
-
-from .config import TrainingConfig, seed_for, seeded
-from .distillation_agent import ChoiceNetwork, DistillationAgent, GaussianCritic
-from .encoders import observe
-from .networks import polyak_update, target_of
-from .training import Progress, Training
-from .trust_region import trust_region_step
-from .updates import adam, gradient_step, minibatches, to_store, updates_due
 
 __all__ = ["Config", "train"]
 
@@ -86,6 +102,14 @@ class Config(TrainingConfig):
     """With the ppo learner, how far the probability ratio may move from 1."""
     target_kl: float = 0.1
     """With the trpo learner, the radius of the trust region per dimension of the action."""
+    cg_max_steps: int = 20
+    """With the trpo learner, rounds of conjugate gradients, at most."""
+    cg_damping: float = 0.1
+    """With the trpo learner, is added to the Fisher matrix's diagonal, per action dimension."""
+    n_critic_updates: int = 10
+    """With the trpo learner, the critic's steps on the rollout after each step of the policy."""
+    critic_batch_size: int = 256
+    """With the trpo learner, steps of the rollout that are drawn for each of those."""
     n_particles: int = 25
     """Draws from the critic for each step's return."""
     n_actions: int = 30
@@ -106,6 +130,8 @@ class Config(TrainingConfig):
         self._require("at least 1", *_BY_LEARNER["ppo"], "n_envs", "n_particles", "n_actions")
         self._require("at least 1", "batch_size", "buffer_size", "hidden_size")
         self._require("at least 0", "learning_rate", "ent_coef", "updates_per_step")
+        self._require("at least 1", "cg_max_steps", "n_critic_updates", "critic_batch_size")
+        self._require("at least 0", "cg_damping")
         self._require("above 0", "clip_range", "target_kl")
         self._require(
             "from 0 to 1", "gamma", "gae_lambda", "critic_share", "on_policy_share", "tau"
@@ -116,21 +142,25 @@ class Config(TrainingConfig):
         return int(getattr(self, name) or _BY_LEARNER[self.learner][name])
 
 
-class Learner(nn.Module):
+class Networks(nn.Module):
     """The networks and their losses. Each loss reaches one network only."""
 
-    def __init__(self, frames: Space[Any], actions: Space[Any], config: Config) -> None:
+    def __init__(
+        self, frames: Space[Any], actions: Space[Any], config: Config, **settings: Any
+    ) -> None:
         super().__init__()
-        self.config, self.agent = config, DistillationAgent(frames, actions, config.hidden_size)
-        self.critic = GaussianCritic(frames, self.agent)
+        self.config = config
+        self.agent = DistillationAgent(frames, actions, config.hidden_size, **settings)
+        encoder = shared(self.agent.encoders) if config.share_encoder else settings.get("encoder")
+        self.critic = GaussianCritic(frames, self.agent, encoder)
         self.target = target_of(self.critic)
-        self.residual = ChoiceNetwork(frames, self.agent, 1)
+        self.residual = ChoiceNetwork(frames, self.agent, 1, encoder)
         self.rewards = RewardNormalizer(config.gamma)
 
     def replay_loss(self, sample: DictTensor) -> Tensor:
         """The critic's: KL(target ‖ prediction). The target keeps a deviation at a termination."""
         with torch.no_grad():
-            after = sample.strip_prefix("_")
+            after = successor(sample)
             mean, std = self.target(after, self.agent.policy(after).sample())
             mean = td_target(sample | {"_reward": self.rewards(sample["_reward"])}, mean)
         prediction: tuple[Tensor, Tensor] = self.critic(sample, sample["choice"])
@@ -173,7 +203,7 @@ class Learner(nn.Module):
     def with_targets(self, batch: TemporalDictTensor) -> DictTensor:
         """The real steps `[N]`, with `returns` `[N, K]`, `advantage` and `old_log_prob`."""
         config, mask, steps = self.config, batch.mask(), batch.valid_steps()
-        after = steps.strip_prefix("_")
+        after = successor(steps)
         mean, std = self.critic(steps, steps["choice"])
         next_mean, next_std = self.critic(after, self.agent.policy(after).sample())
         next_std = next_std.masked_fill(steps["_truncated"], 0)  # a time limit takes the mean
@@ -199,69 +229,87 @@ class Learner(nn.Module):
             list(self.agent.parameters()),
             lambda: (self.on_policy_loss(steps), old.kl(self.agent.policy(steps)).mean()),
             target_kl=self.config.target_kl * dimensions,
-            damping=0.1 * dimensions,
-            n_rounds=20,
+            damping=self.config.cg_damping * dimensions,
+            n_rounds=self.config.cg_max_steps,
             share=self.config.on_policy_share,
         )
 
 
-def train(config: Config, progress: Progress | None = None, resume: bool = False) -> Path:
-    """Train an agent, and return the run folder."""
-    with seeded(config):
-        learner = Learner(*env_spaces(config.env), config).to(config.device)
-        agent, critic, w = learner.agent, learner.critic, config.on_policy_share
-        optimizer, critic_optimizer, residual_optimizer = (
-            adam(network, config.learning_rate) for network in (agent, critic, learner.residual)
+class Learner(BaseLearner):
+    """The networks, an optimizer for each, and the replay buffer."""
+
+    def __init__(self, config: Config, task: Task) -> None:
+        self.config, self.task = config, task
+        self.networks = Networks(*task.spaces, config, **task.network_settings()).to(config.device)
+        self.agent = self.actor = self.networks.agent
+        self.optimizer = adam(self.agent, config.learning_rate)
+        self.critic_optimizer = adam(self.networks.critic, config.learning_rate)
+        self.residual_optimizer = adam(self.networks.residual, config.learning_rate)
+        capacity = config.steps + config.n_envs * config._count("n_timesteps")
+        self.buffer = ReplayBuffer(
+            min(config.buffer_size, capacity), seed=seed_for(config, "replay")
         )
-        one_step, n_new = NStep(1, config.gamma), config.n_envs * config._count("n_timesteps")
-        capacity = min(config.buffer_size, config.steps + n_new)
-        buffer = ReplayBuffer(capacity, seed=seed_for(config, "replay"))
-        run = Training(
-            config, agent, progress, resume, learner=learner, optimizer=optimizer,
-            critic_optimizer=critic_optimizer, residual_optimizer=residual_optimizer, buffer=buffer,
-        )  # fmt: skip
-        settings = run.batcher_settings(
-            n_envs=config.n_envs, n_timesteps=config._count("n_timesteps")
-        )
+
+    def update(self, batch: TemporalDictTensor, step: int) -> dict[str, Tensor | float]:
+        """Store `batch`, which follows `step` earlier steps, and take the four steps above."""
+        config, nets, w = self.config, self.networks, self.config.on_policy_share
+        batch, n_new = self.task.for_learning(batch), int(batch.lengths.sum())
+        self.buffer.add(self.task.to_store(NStep(1, config.gamma).push(batch), "choice"))
+        batch = batch.to(config.device)
+        nets.rewards.observe(batch)
+        observe(batch, nets.critic, nets.target, nets.residual)
         terms: dict[str, Tensor | float] = {}
 
         def sample() -> DictTensor:
-            return buffer.sample(config.batch_size).to(config.device)
+            return self.buffer.sample(config.batch_size).to(config.device)
 
         def learn(name: str, optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
             gradient_step(optimizer, loss)
             terms[name] = loss.detach()
 
-        with SegmentBatcher(agent, config.env, **settings) as batcher, run:
-            while run.remaining:
-                batch = batcher.collect()
-                buffer.add(to_store(one_step.push(batch), "choice"))
-                batch = batch.to(config.device)
-                learner.rewards.observe(batch)
-                observe(batch, critic, learner.target, learner.residual)
+        for _ in updates_due(step, n_new, config.updates_per_step, config.batch_size):
+            learn("replay_loss", self.critic_optimizer, nets.replay_loss(sample()))
+            polyak_update(nets.target, nets.critic, config.tau)
+        for _ in range(config._count("n_baseline_updates")):
+            learn("baseline_loss", self.residual_optimizer, nets.baseline_loss(sample()))
 
-                for _ in updates_due(run.step, n_new, config.updates_per_step, config.batch_size):
-                    learn("replay_loss", critic_optimizer, learner.replay_loss(sample()))
-                    polyak_update(learner.target, critic, config.tau)
-                for _ in range(config._count("n_baseline_updates")):
-                    learn("baseline_loss", residual_optimizer, learner.baseline_loss(sample()))
+        steps, trpo = nets.with_targets(batch), config.learner == "trpo"
+        part_size = math.ceil(n_new / config._count("n_minibatches"))
+        for part in minibatches(steps, part_size, config._count("n_epochs")):
+            if trpo:  # first, so that L_off is taken at the new weights
+                terms["kl"] = nets.trust_region_step(part)
+            loss = (1 - w) * nets.off_policy_loss(sample())
+            if not trpo:
+                loss = loss + w * nets.on_policy_loss(part)
+            learn("policy_loss", self.optimizer, loss)
+            for _ in range(config.n_critic_updates if trpo else 1):
+                fit = part
+                if trpo:
+                    fit = part[torch.randint(part.n_elems(), [config.critic_batch_size])]
+                learn("rollout_loss", self.critic_optimizer, nets.rollout_loss(fit))
+            polyak_update(nets.target, nets.critic, config.tau)
 
-                steps, trpo = learner.with_targets(batch), config.learner == "trpo"
-                part_size = math.ceil(n_new / config._count("n_minibatches"))
-                for part in minibatches(steps, part_size, config._count("n_epochs")):
-                    if trpo:  # first, so that L_off is taken at the new weights
-                        terms["kl"] = learner.trust_region_step(part)
-                    loss = (1 - w) * learner.off_policy_loss(sample())
-                    if not trpo:
-                        loss = loss + w * learner.on_policy_loss(part)
-                    learn("policy_loss", optimizer, loss)
-                    for _ in range(10 if trpo else 1):
-                        fit = part[torch.randint(part.n_elems(), [256])] if trpo else part
-                        learn("rollout_loss", critic_optimizer, learner.rollout_loss(fit))
-                    polyak_update(learner.target, critic, config.tau)
+        # Statistics change last: until here, π_old had to be the policy that acted.
+        observe(batch, self.agent)
+        return terms
 
-                # Statistics change last: until here, π_old had to be the policy that acted.
-                observe(batch, agent)
-                batcher.update(agent.state_dict())
-                run.record(batch, **terms)
+
+def train(
+    config: Config,
+    progress: Progress | None = None,
+    resume: bool = False,
+    *,
+    on_log: OnLog | None = None,
+) -> Path:
+    """Train an agent, and return the run folder."""
+    with Run(config, progress, resume, on_log) as run:
+        learner = Learner(config, run.task)
+        batcher = run.start(
+            learner, SegmentBatcher, n_envs=config.n_envs, n_timesteps=config._count("n_timesteps")
+        )
+        while run.remaining:
+            batch = batcher.collect()
+            metrics = learner.update(batch, run.step)
+            batcher.update(learner.actor.state_dict())
+            run.record(batch, **metrics)
     return run.folder

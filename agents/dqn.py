@@ -9,21 +9,34 @@ weight w undoes the bias of prioritized replay, and is 1 without it.
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from batchers import DictTensor, NStep, ReplayBuffer, SegmentBatcher, env_spaces
+from batchers import DictTensor, NStep, ReplayBuffer, SegmentBatcher, TemporalDictTensor
+from batchers.agents.networks import (
+    QAgent,
+    adam,
+    gradient_step,
+    observe,
+    polyak_update,
+    target_of,
+    updates_due,
+)
+from batchers.agents.runs import (
+    BaseLearner,
+    OnLog,
+    Progress,
+    Run,
+    Task,
+    TrainingConfig,
+    seed_for,
+    successor,
+)
 from batchers.exploration import epsilon_ladder, linear_schedule
-from batchers.losses import value_loss
+from batchers.losses import huber_loss, value_loss
 from batchers.returns import q_target
-
-from .config import TrainingConfig, seed_for, seeded
-from .encoders import observe
-from .networks import polyak_update, target_of
-from .q_agent import QAgent
-from .training import Progress, Training
-from .updates import adam, gradient_step, to_store, updates_due
 
 __all__ = ["Config", "train"]
 
@@ -47,6 +60,8 @@ class Config(TrainingConfig):
     """Rewards in a target, before it bootstraps."""
     double: bool = True
     """Choose the next action with the learning network, and value it with the target network."""
+    loss: Literal["mse", "huber"] = "mse"
+    """With huber, an error beyond 1 counts by its size, not by its square."""
     target_update_interval: int = 500
     """Environment steps between two copies to the target network."""
     learning_rate: float = 1e-3
@@ -107,52 +122,70 @@ def q_and_target(
 ) -> tuple[Tensor, Tensor]:
     """Q(s, a) with its gradient, and y without; each `[N]`."""
     with torch.no_grad():
-        after = sample.strip_prefix("_")
+        after = successor(sample)
         y = q_target(sample, target.q(after), agent.q(after) if double else None)
     return agent.q(sample).gather(1, sample["action"][:, None] - agent.start).squeeze(1), y
 
 
-def train(config: Config, progress: Progress | None = None, resume: bool = False) -> Path:
-    """Train an agent, and return the run folder."""
-    with seeded(config):
-        agent = QAgent(*env_spaces(config.env), config.hidden_size, config.normalize_observation)
-        agent.to(config.device)
-        target, optimizer = target_of(agent), adam(agent, config.learning_rate)
-        copy_every = max(1, round(config.target_update_interval * config.updates_per_step))
-        n_step = NStep(config.n_steps, config.gamma)
-        buffer = ReplayBuffer(
+class Learner(BaseLearner):
+    """The agent and its target, the optimizer, and the replay buffer."""
+
+    def __init__(self, config: Config, task: Task) -> None:
+        self.config, self.task = config, task
+        self.agent: QAgent = QAgent(
+            *task.spaces, config.hidden_size, config.normalize_observation,
+            **task.network_settings(),
+        ).to(config.device)  # fmt: skip
+        self.actor, self.target = self.agent, target_of(self.agent)
+        self.optimizer = adam(self.agent, config.learning_rate)
+        self.n_step = NStep(config.n_steps, config.gamma)
+        self.buffer = ReplayBuffer(
             min(config.buffer_size, config.steps + config.n_envs * config.n_timesteps),
             alpha=config.priority_alpha if config.prioritized else 0,
             seed=seed_for(config, "replay"),
         )
-        run = Training(
-            config, agent, progress, resume, target=target, optimizer=optimizer, buffer=buffer
+
+    def update(self, batch: TemporalDictTensor, step: int) -> dict[str, Tensor]:
+        """Store `batch`, which follows `step` earlier steps, and take the updates that are due."""
+        config, agent, buffer, task = self.config, self.agent, self.buffer, self.task
+        buffer.add(task.to_store(self.n_step.push(task.for_learning(batch)), "action"))
+        observe(batch, agent)
+
+        self.optimizer.param_groups[0]["lr"] = config.learning_rate * (1 - step / config.steps)
+        beta = linear_schedule(step, config.priority_beta, 1, config.steps)
+        copy_every = max(1, round(config.target_update_interval * config.updates_per_step))
+        loss_of = huber_loss if config.loss == "huber" else value_loss
+        n_new, terms = int(batch.lengths.sum()), {}
+        due = updates_due(step, n_new, config.updates_per_step, config.learning_starts)
+        for update in due if len(buffer) else ():
+            if update % copy_every == 0:
+                polyak_update(self.target, agent, tau=1)
+            sample = buffer.sample(config.batch_size, beta).to(config.device)
+            q, y = q_and_target(agent, self.target, sample, config.double)
+            loss = loss_of(q, y, weight=sample["weight"])
+            gradient_step(self.optimizer, loss, config.max_grad_norm)
+            buffer.update_priorities(sample["index"], q - y)
+            terms = {"value_loss": loss, "q": q.mean()}
+        return terms
+
+
+def train(
+    config: Config,
+    progress: Progress | None = None,
+    resume: bool = False,
+    *,
+    on_log: OnLog | None = None,
+) -> Path:
+    """Train an agent, and return the run folder."""
+    with Run(config, progress, resume, on_log) as run:
+        learner = Learner(config, run.task)
+        batcher = run.start(
+            learner, SegmentBatcher, n_envs=config.n_envs, n_timesteps=config.n_timesteps
         )
-        settings = run.batcher_settings(n_envs=config.n_envs, n_timesteps=config.n_timesteps)
-        with SegmentBatcher(agent, config.env, **settings) as batcher, run:
-            while run.remaining:
-                epsilon = epsilon_at(run.step, config)
-                batch = batcher.collect({"epsilon": epsilon})
-                buffer.add(to_store(n_step.push(batch), "action"))
-                observe(batch, agent, target)
-
-                terms = {"epsilon": epsilon.mean()}
-                optimizer.param_groups[0]["lr"] = config.learning_rate * run.remaining
-                beta = linear_schedule(run.step, config.priority_beta, 1, config.steps)
-                due = updates_due(
-                    run.step, int(batch.lengths.sum()), config.updates_per_step,
-                    config.learning_starts,
-                )  # fmt: skip
-                for update in due if len(buffer) else ():
-                    if update % copy_every == 0:
-                        polyak_update(target, agent, tau=1)
-                    sample = buffer.sample(config.batch_size, beta).to(config.device)
-                    q, y = q_and_target(agent, target, sample, config.double)
-                    terms["value_loss"] = value_loss(q, y, weight=sample["weight"])
-                    gradient_step(optimizer, terms["value_loss"], config.max_grad_norm)
-                    buffer.update_priorities(sample["index"], q - y)
-                    terms["q"] = y.mean()
-
-                batcher.update(agent.state_dict())
-                run.record(batch, **terms)
+        while run.remaining:
+            epsilon = epsilon_at(run.step, config)
+            batch = batcher.collect({"epsilon": epsilon})
+            metrics = learner.update(batch, run.step)
+            batcher.update(learner.actor.state_dict())
+            run.record(batch, **metrics, epsilon=epsilon.mean())
     return run.folder

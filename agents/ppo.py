@@ -14,7 +14,15 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from batchers import DictTensor, SegmentBatcher, TemporalDictTensor, env_spaces, replay
+from batchers import DictTensor, SegmentBatcher, TemporalDictTensor, replay
+from batchers.agents.networks import (
+    ActorCritic,
+    adam,
+    explained_variance,
+    gradient_step,
+    minibatches,
+)
+from batchers.agents.runs import BaseLearner, OnLog, Progress, Run, Task, TrainingConfig
 from batchers.losses import (
     clipped_policy_loss,
     entropy_loss,
@@ -24,11 +32,6 @@ from batchers.losses import (
 )
 from batchers.normalization import RewardNormalizer
 from batchers.returns import gae
-
-from .actor_critic import ActorCritic
-from .config import TrainingConfig, seeded
-from .training import Progress, Training
-from .updates import adam, gradient_step, minibatches
 
 __all__ = ["Config", "train"]
 
@@ -68,6 +71,8 @@ class Config(TrainingConfig):
     """Divide rewards, except in logs, by the running deviation of their discounted sum."""
     hidden_size: int = 64
     """The width of the policy's and the critic's two layers."""
+    log_std_init: float = 0.0
+    """For a Box, the logarithm of the policy's first deviation, in half-widths of the Box."""
     recurrent: bool = False
     """Give the agent a memory."""
     cell: Literal["gru", "lstm"] = "gru"
@@ -86,9 +91,13 @@ class Config(TrainingConfig):
 
 @torch.no_grad()
 def with_targets(
-    agent: ActorCritic, batch: TemporalDictTensor, reward: Tensor, config: Config
+    agent: ActorCritic,
+    batch: TemporalDictTensor,
+    reward: Tensor,
+    config: Config,
+    task: Task | None = None,
 ) -> DictTensor:
-    """`batch` with what stays fixed over the epochs: `advantage`, `target` and `old_log_prob`.
+    """`batch` with what stays fixed over the epochs: `advantage`, `target` and `old_*`.
 
     With memory, rows stay whole and keep their stored state. Otherwise a row is one step.
     """
@@ -99,24 +108,27 @@ def with_targets(
     target = advantage + out["value"]
     if config.normalize_advantage:
         advantage = masked_normalize(advantage, batch.mask())
-    old_log_prob = agent.log_prob(out, batch)
-    # Every minibatch is a copy of some rows, so keep only the keys that the loss reads.
-    seen = {"frame", "episode_start", "action_mask", "action"}
-    batch = batch.select(key for key in batch if key.partition("/")[0] in seen)
+    # π_old is the policy that acted, whose parameters the batch holds. With a request in flight
+    # while you learn, the agent's own would be newer.
+    old_log_prob = agent.log_prob(batch, batch)
+    if task is not None:  # every minibatch is a copy of some rows, so keep only what is read
+        batch = task.observed(batch, "action")
+    batch |= {"old_value": out["value"]}
     batch |= {"advantage": advantage, "target": target, "old_log_prob": old_log_prob}
     return batch if config.recurrent else batch.valid_steps()
 
 
 def losses(agent: ActorCritic, part: DictTensor, clip_range: float) -> dict[str, Tensor]:
-    """The three terms of the loss before their weights, and the KL from the old policy.
+    """The three terms of the loss before their weights, and how far the policy has moved.
 
     `part` is some rows of what `with_targets` returned.
     """
     if isinstance(part, TemporalDictTensor):
         out, mask = dict(replay(agent, part)), part.mask()
     else:
-        out, mask = agent.policy(part) | {"value": agent.values(part)}, None
+        out, mask = agent.policy_and_values(part), None
     log_prob, old_log_prob = agent.log_prob(out, part), part["old_log_prob"]
+    ratio = (log_prob.detach() - old_log_prob).exp()
     return {
         "policy_loss": clipped_policy_loss(
             log_prob, old_log_prob, part["advantage"], mask, clip_range=clip_range
@@ -124,52 +136,79 @@ def losses(agent: ActorCritic, part: DictTensor, clip_range: float) -> dict[str,
         "value_loss": value_loss(out["value"], part["target"], mask),
         "entropy_loss": entropy_loss(agent.entropy(out), mask),
         "approx_kl": masked_mean((log_prob.detach() - old_log_prob) ** 2, mask) / 2,
+        "clip_fraction": masked_mean(((ratio - 1).abs() > clip_range).float(), mask),
     }
 
 
-def train(config: Config, progress: Progress | None = None, resume: bool = False) -> Path:
+class Learner(BaseLearner):
+    """The agent, its optimizer, and the statistics of the rewards."""
+
+    def __init__(self, config: Config, task: Task) -> None:
+        self.config, self.task = config, task
+        cell = config.cell if config.recurrent else None
+        self.agent: ActorCritic = ActorCritic(
+            *task.spaces, config.hidden_size, cell, **task.network_settings(),
+            share_encoder=config.share_encoder, log_std_init=config.log_std_init,
+        ).to(config.device)  # fmt: skip
+        self.actor = self.agent.for_acting()
+        self.optimizer = adam(self.agent, config.learning_rate)
+        self.rewards = RewardNormalizer(config.gamma).to(config.device)
+
+    def update(self, batch: TemporalDictTensor, remaining: float) -> dict[str, Tensor | float]:
+        """Learn from `batch`, with the share `remaining` of the run still to come."""
+        config, agent, batch = self.config, self.agent, batch.to(self.config.device)
+        reward = config.rewards(batch)
+        if config.normalize_reward:
+            self.rewards.observe(batch | {"_reward": reward})
+            reward = self.rewards(reward)
+        data = with_targets(agent, batch, reward, config, self.task)
+
+        learning_rate, clip_range = config.learning_rate, config.clip_range
+        if config.anneal in ("learning_rate", "both"):
+            learning_rate *= remaining
+        if config.anneal in ("clip_range", "both"):
+            clip_range *= remaining
+        self.optimizer.param_groups[0]["lr"] = learning_rate
+        n_rows = max(1, config.batch_size // (config.n_timesteps if config.recurrent else 1))
+        for part in minibatches(data, n_rows, config.n_epochs):
+            terms = losses(agent, part, clip_range)
+            loss = terms["policy_loss"] + config.vf_coef * terms["value_loss"]
+            if config.ent_coef:
+                loss = loss + config.ent_coef * terms["entropy_loss"]
+            gradient_step(self.optimizer, loss, config.max_grad_norm)
+
+        # The losses once more, for the log. That must not use up random numbers.
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            terms = losses(agent, data, clip_range)
+        steps = data.valid_steps() if isinstance(data, TemporalDictTensor) else data
+        terms["explained_variance"] = explained_variance(steps["old_value"], steps["target"])
+        agent.observe(batch)
+        return {**terms, "learning_rate": learning_rate, "clip_range": clip_range}
+
+
+def train(
+    config: Config,
+    progress: Progress | None = None,
+    resume: bool = False,
+    *,
+    on_log: OnLog | None = None,
+) -> Path:
     """Train an agent, and return the run folder.
 
     Args:
         config: the settings.
-        progress: is called now and then, with the step and the latest "train" and "eval" returns.
+        progress: is called about once a second, with the step and the latest returns.
         resume: go on with the run in `config.logdir`, from its last checkpoint.
+        on_log: is called with the step, each logged row, and the agent. `False` ends the run.
     """
-    with seeded(config):
-        cell = config.cell if config.recurrent else None
-        agent = ActorCritic(*env_spaces(config.env), config.hidden_size, cell).to(config.device)
-        optimizer = adam(agent, config.learning_rate)
-        rewards = RewardNormalizer(config.gamma).to(config.device)
-        n_rows = max(1, config.batch_size // (config.n_timesteps if config.recurrent else 1))
-        run = Training(config, agent, progress, resume, optimizer=optimizer, rewards=rewards)
-        settings = run.batcher_settings(n_envs=config.n_envs, n_timesteps=config.n_timesteps)
-        actor = agent.for_acting()
-        with SegmentBatcher(actor, config.env, **settings) as batcher, run:
-            while run.remaining:
-                batch = batcher.collect().to(config.device)
-                reward = batch["_reward"]
-                if config.normalize_reward:
-                    rewards.observe(batch)
-                    reward = rewards(reward)
-                data = with_targets(agent, batch, reward, config)
-
-                learning_rate, clip_range = config.learning_rate, config.clip_range
-                if config.anneal in ("learning_rate", "both"):
-                    learning_rate *= run.remaining
-                if config.anneal in ("clip_range", "both"):
-                    clip_range *= run.remaining
-                optimizer.param_groups[0]["lr"] = learning_rate
-                for part in minibatches(data, n_rows, config.n_epochs):
-                    terms = losses(agent, part, clip_range)
-                    loss = terms["policy_loss"] + config.vf_coef * terms["value_loss"]
-                    if config.ent_coef:
-                        loss = loss + config.ent_coef * terms["entropy_loss"]
-                    gradient_step(optimizer, loss, config.max_grad_norm)
-                # The losses once more, for the log. That must not use up random numbers.
-                with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                    terms = losses(agent, data, clip_range)
-
-                agent.observe(batch)
-                batcher.update(actor.state_dict())
-                run.record(batch, **terms, learning_rate=learning_rate, clip_range=clip_range)
+    with Run(config, progress, resume, on_log) as run:
+        learner = Learner(config, run.task)
+        batcher = run.start(
+            learner, SegmentBatcher, n_envs=config.n_envs, n_timesteps=config.n_timesteps
+        )
+        while run.remaining:
+            batch = batcher.collect()
+            metrics = learner.update(batch, run.remaining)
+            batcher.update(learner.actor.state_dict())
+            run.record(batch, **metrics)
     return run.folder

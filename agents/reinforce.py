@@ -13,14 +13,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from batchers import EpisodeBatcher, TemporalDictTensor, env_spaces, replay
+from batchers import EpisodeBatcher, TemporalDictTensor, replay
+from batchers.agents.networks import ActorCritic, gradient_step
+from batchers.agents.runs import BaseLearner, OnLog, Progress, Run, Task, TrainingConfig
 from batchers.losses import entropy_loss, policy_gradient_loss, value_loss
 from batchers.returns import discounted_returns
-
-from .actor_critic import ActorCritic
-from .config import TrainingConfig, seeded
-from .training import Progress, Training
-from .updates import gradient_step
 
 __all__ = ["Config", "train"]
 
@@ -48,6 +45,8 @@ class Config(TrainingConfig):
     """The weight of the entropy bonus."""
     hidden_size: int = 64
     """The width of each network's two layers."""
+    log_std_init: float = 0.0
+    """For a Box, the logarithm of the policy's first deviation, in half-widths of the Box."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,7 +65,7 @@ def credits(batch: TemporalDictTensor, credit: float) -> Tensor:
 def losses(agent: ActorCritic, batch: TemporalDictTensor, config: Config) -> dict[str, Tensor]:
     """The terms of the loss, before their weights."""
     out, mask = replay(agent, batch, bootstrap=config.baseline), batch.mask()
-    reward = config.reward_scale * batch["_reward"]
+    reward = config.reward_scale * config.rewards(batch)
     returns = discounted_returns(batch, config.gamma, next_value=out.get("_value"), reward=reward)
     advantage = returns - out["value"] if config.baseline else returns
     log_prob, entropy = agent.log_prob(out, batch), agent.entropy(out)
@@ -81,26 +80,44 @@ def losses(agent: ActorCritic, batch: TemporalDictTensor, config: Config) -> dic
     return terms
 
 
-def train(config: Config, progress: Progress | None = None, resume: bool = False) -> Path:
+class Learner(BaseLearner):
+    """The agent and its optimizer."""
+
+    def __init__(self, config: Config, task: Task) -> None:
+        self.config = config
+        self.agent: ActorCritic = ActorCritic(
+            *task.spaces, config.hidden_size, critic=config.baseline, **task.network_settings(),
+            share_encoder=config.share_encoder, log_std_init=config.log_std_init,
+        ).to(config.device)  # fmt: skip
+        self.actor = self.agent.for_acting()
+        self.optimizer = torch.optim.Adam(self.agent.parameters(), betas=(0.5, 0.99), amsgrad=True)
+
+    def update(self, batch: TemporalDictTensor, remaining: float) -> dict[str, Tensor]:
+        """Learn from `batch`, with the share `remaining` of the run still to come."""
+        config, batch = self.config, batch.to(self.config.device)
+        terms = losses(self.agent, batch, config)
+        loss = terms["policy_loss"] + terms.get("value_loss", 0.0)
+        loss = loss + config.ent_coef * terms["entropy_loss"]
+        self.optimizer.param_groups[0]["lr"] = config.learning_rate * remaining
+        gradient_step(self.optimizer, loss)
+        self.agent.observe(batch)
+        return terms
+
+
+def train(
+    config: Config,
+    progress: Progress | None = None,
+    resume: bool = False,
+    *,
+    on_log: OnLog | None = None,
+) -> Path:
     """Train an agent, and return the run folder."""
-    with seeded(config):
-        agent = ActorCritic(*env_spaces(config.env), config.hidden_size, critic=config.baseline)
-        agent.to(config.device)
-        optimizer = torch.optim.Adam(agent.parameters(), betas=(0.5, 0.99), amsgrad=True)
-        run = Training(config, agent, progress, resume, optimizer=optimizer)
-        settings = run.batcher_settings(n_envs=min(config.n_episodes, 32))
-        actor = agent.for_acting()
-        with EpisodeBatcher(actor, config.env, **settings) as batcher, run:
-            while run.remaining:
-                batch = batcher.collect(config.n_episodes).to(config.device)
-                terms = losses(agent, batch, config)
-                loss = terms["policy_loss"] + terms.get("value_loss", 0.0)
-                loss = loss + config.ent_coef * terms["entropy_loss"]
-
-                optimizer.param_groups[0]["lr"] = config.learning_rate * run.remaining
-                gradient_step(optimizer, loss)
-
-                agent.observe(batch)
-                batcher.update(actor.state_dict())
-                run.record(batch, **terms)
+    with Run(config, progress, resume, on_log) as run:
+        learner = Learner(config, run.task)
+        batcher = run.start(learner, EpisodeBatcher, n_envs=min(config.n_episodes, 32))
+        while run.remaining:
+            batch = batcher.collect(config.n_episodes)
+            metrics = learner.update(batch, run.remaining)
+            batcher.update(learner.actor.state_dict())
+            run.record(batch, **metrics)
     return run.folder

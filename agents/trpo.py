@@ -13,16 +13,19 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from batchers import DictTensor, SegmentBatcher, TemporalDictTensor, env_spaces, replay
+from batchers import DictTensor, SegmentBatcher, TemporalDictTensor, replay
+from batchers.agents.networks import (
+    ActorCritic,
+    adam,
+    explained_variance,
+    gradient_step,
+    minibatches,
+    trust_region_step,
+)
+from batchers.agents.runs import BaseLearner, OnLog, Progress, Run, Task, TrainingConfig
 from batchers.losses import masked_normalize, surrogate_loss, value_loss
 from batchers.normalization import RewardNormalizer
 from batchers.returns import gae
-
-from .actor_critic import ActorCritic
-from .config import TrainingConfig, seeded
-from .training import Progress, Training
-from .trust_region import trust_region_step
-from .updates import adam, gradient_step, minibatches
 
 __all__ = ["Config", "train"]
 
@@ -56,6 +59,8 @@ class Config(TrainingConfig):
     """Divide rewards, except in logs, by the running deviation of their discounted sum."""
     hidden_size: int = 64
     """The width of the policy's and the critic's two layers."""
+    log_std_init: float = 0.0
+    """For a Box, the logarithm of the policy's first deviation, in half-widths of the Box."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -77,7 +82,7 @@ def with_targets(
     )
     target = advantage + out["value"]
     advantage = masked_normalize(advantage, batch.mask())
-    return (batch | {"advantage": advantage, "target": target}).valid_steps()
+    return (batch | {"advantage": advantage, "target": target, "value": out["value"]}).valid_steps()
 
 
 def improve_policy(agent: ActorCritic, data: DictTensor, config: Config) -> float:
@@ -97,31 +102,58 @@ def improve_policy(agent: ActorCritic, data: DictTensor, config: Config) -> floa
     )
 
 
-def train(config: Config, progress: Progress | None = None, resume: bool = False) -> Path:
+class Learner(BaseLearner):
+    """The agent, its critic's optimizer, and the statistics of the rewards."""
+
+    def __init__(self, config: Config, task: Task) -> None:
+        self.config = config
+        self.agent: ActorCritic = ActorCritic(
+            *task.spaces, config.hidden_size, **task.network_settings(),
+            share_encoder=config.share_encoder, log_std_init=config.log_std_init,
+        ).to(config.device)  # fmt: skip
+        self.actor = self.agent.for_acting()
+        assert self.agent.critic and self.agent.value
+        # A shared encoder is left to the policy, which would otherwise leave its trust region.
+        policys = set(self.agent.actor.parameters())
+        critics = [*self.agent.critic.parameters(), *self.agent.value.parameters()]
+        own = nn.ParameterList(weight for weight in critics if weight not in policys)
+        self.optimizer = adam(own, config.learning_rate)
+        self.rewards = RewardNormalizer(config.gamma).to(config.device)
+
+    def update(self, batch: TemporalDictTensor) -> dict[str, Tensor | float]:
+        """Learn from `batch`."""
+        config, agent, batch = self.config, self.agent, batch.to(self.config.device)
+        reward = config.rewards(batch)
+        if config.normalize_reward:
+            self.rewards.observe(batch | {"_reward": reward})
+            reward = self.rewards(reward)
+        data = with_targets(agent, batch, reward, config)
+
+        kl = improve_policy(agent, data, config)
+        for part in minibatches(data, config.batch_size, config.n_critic_updates):
+            loss = value_loss(agent.values(part), part["target"])
+            gradient_step(self.optimizer, loss)
+        agent.observe(batch)
+        explained = explained_variance(data["value"], data["target"])
+        return {"kl": kl, "value_loss": loss, "explained_variance": explained}
+
+
+def train(
+    config: Config,
+    progress: Progress | None = None,
+    resume: bool = False,
+    *,
+    on_log: OnLog | None = None,
+) -> Path:
     """Train an agent, and return the run folder."""
-    with seeded(config):
-        agent = ActorCritic(*env_spaces(config.env), config.hidden_size).to(config.device)
-        assert agent.critic and agent.value
-        optimizer = adam(nn.ModuleList([agent.critic, agent.value]), config.learning_rate)
-        rewards = RewardNormalizer(config.gamma).to(config.device)
-        run = Training(config, agent, progress, resume, optimizer=optimizer, rewards=rewards)
-        settings = run.batcher_settings(n_envs=config.n_envs, n_timesteps=config.n_timesteps)
-        actor = agent.for_acting()
-        with SegmentBatcher(actor, config.env, **settings) as batcher, run:
-            while run.remaining:
-                batch = batcher.collect().to(config.device)
-                reward = batch["_reward"]
-                if config.normalize_reward:
-                    rewards.observe(batch)
-                    reward = rewards(reward)
-                data = with_targets(agent, batch, reward, config)
-
-                kl = improve_policy(agent, data, config)
-                for part in minibatches(data, config.batch_size, config.n_critic_updates):
-                    loss = value_loss(agent.values(part), part["target"])
-                    gradient_step(optimizer, loss)
-
-                agent.observe(batch)
-                batcher.update(actor.state_dict())
-                run.record(batch, kl=kl, value_loss=loss)
+    with Run(config, progress, resume, on_log) as run:
+        learner = Learner(config, run.task)
+        batcher = run.start(
+            learner, SegmentBatcher, n_envs=config.n_envs, n_timesteps=config.n_timesteps
+        )
+        while run.remaining:
+            batch = batcher.collect()
+            metrics = learner.update(batch)
+            batcher.update(learner.actor.state_dict())
+            run.record(batch, **metrics)
     return run.folder

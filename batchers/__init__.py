@@ -8,6 +8,7 @@ from .backends.process.launching import prestart_workers
 from .buffers.n_step import NStep
 from .buffers.replay_buffer import ReplayBuffer
 from .collection.episodes import EpisodeBatcher
+from .collection.exporting import to_onnx
 from .collection.segments import SegmentBatcher
 from .data.dict_tensor import DictTensor
 from .data.temporal import TemporalDictTensor
@@ -40,6 +41,7 @@ __all__ = [
     "read_runs",
     "replay",
     "returns",
+    "to_onnx",
 ]
 
 _teaching.register()

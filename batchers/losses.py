@@ -14,6 +14,7 @@ __all__ = [
     "entropy_loss",
     "gaussian_kl_loss",
     "gaussian_nll_loss",
+    "huber_loss",
     "masked_mean",
     "masked_normalize",
     "policy_gradient_loss",
@@ -119,11 +120,19 @@ def value_loss(
     `weight` is w, such as that of a prioritized sample. Without it, w is 1.
     """
     value, target = _real(mask, value=value, target=target)
-    squares = (value - target.detach()) ** 2
-    if weight is not None:
-        squares, weight = _real(mask, value=squares, weight=weight.detach())
-        squares = weight * squares
-    return masked_mean(squares, mask)
+    return _weighted_mean((value - target.detach()) ** 2, mask, weight)
+
+
+def huber_loss(
+    value: Tensor, target: Tensor, mask: Tensor | None = None, *, weight: Tensor | None = None
+) -> Tensor:
+    """Like `value_loss`, but no error e pulls harder than one of size 1 (Huber, 1964).
+
+    mean(w h(e)), where h(e) is e² / 2 for |e| up to 1, and |e| - 1/2 beyond.
+    """
+    value, target = _real(mask, value=value, target=target)
+    size = (value - target.detach()).abs()
+    return _weighted_mean(torch.where(size <= 1, size**2 / 2, size - 0.5), mask, weight)
 
 
 def gaussian_kl_loss(
@@ -161,6 +170,13 @@ def entropy_loss(entropy: Tensor, mask: Tensor | None = None) -> Tensor:
     """-mean(H): minimising it keeps a policy random."""
     (entropy,) = _real(mask, entropy=entropy)
     return -masked_mean(entropy, mask)
+
+
+def _weighted_mean(values: Tensor, mask: Tensor | None, weight: Tensor | None) -> Tensor:
+    if weight is not None:
+        values, weight = _real(mask, value=values, weight=weight.detach())
+        values = weight * values
+    return masked_mean(values, mask)
 
 
 def _real(mask: Tensor | None, filler: float = 0, /, **tensors: Tensor) -> list[Tensor]:

@@ -71,13 +71,15 @@ class RewardNormalizer(nn.Module):
 
     Attributes:
         sums: the statistics of x, as `count`, `mean` and `std`.
+        running: x at the end of each environment's last row. It is not in the `state_dict`, since
+            it belongs to the running episodes: save it along with a batcher's state.
     """
 
     def __init__(self, gamma: float) -> None:
         super().__init__()
         self.gamma = fraction("gamma", gamma)
         self.sums = ObservationNormalizer()
-        self._latest: dict[int, float] = {}  # x at the end of each environment's last row
+        self.running: dict[int, float] = {}
 
     def forward(self, reward: Tensor) -> Tensor:
         # Sums that are all alike, as in one-step episodes with one reward, give no scale.
@@ -93,10 +95,10 @@ class RewardNormalizer(nn.Module):
         rewards, starts = batch["_reward"].tolist(), batch["episode_start"].tolist()
         sums, latest = [], {}
         for row, (env, length) in enumerate(zip(envs, batch.lengths.tolist(), strict=True)):
-            x = self._latest.get(env, 0.0)
+            x = self.running.get(env, 0.0)
             for t in range(length):
                 x = rewards[row][t] + (0.0 if starts[row][t] else self.gamma * x)
                 sums.append(x)
             latest[env] = x
         self.sums.observe(torch.tensor(sums))
-        self._latest |= latest
+        self.running |= latest

@@ -26,7 +26,7 @@ from tests.helpers import ROOT, Counter, Counting, counter
 
 RELEASED, ADDED = ROOT / "tests/interface.txt", ROOT / "tests/interface_added.txt"
 COMMANDS = [
-    *(f"batchers {name}" for name in ("resume", "eval", "plot", "video")),
+    *(f"batchers {name}" for name in ("resume", "eval", "plot", "video", "compare", "export")),
     *(f"batchers train {name}" for name in ALGORITHMS),
     "batchers.tutorials",
     "batchers.tutorials.grade",

@@ -1,4 +1,5 @@
 import re
+import shlex
 
 import gymnasium as gym
 import pytest
@@ -27,3 +28,20 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+@pytest.mark.course
+def test_the_page_on_own_parts_goes_from_two_classes_to_an_exported_agent(tmp_path):
+    text = (ROOT / "docs/own-parts.md").read_text("utf-8")
+    for name, code in re.findall(r'```py title="(.*?)"\n(.*?)```', text, re.DOTALL):
+        (tmp_path / name).write_text(code)
+    lines = re.search(r"```sh\n(.*?)```", text, re.DOTALL)[1].replace("\\\n", "").splitlines()
+    code = f"""
+        from batchers.agents.cli import main
+        assert not any(main(words[1:]) for words in {[shlex.split(line) for line in lines]})
+        import play
+    """
+    with script(tmp_path, code) as process:
+        out, err = process.communicate(timeout=200)
+    assert process.returncode == 0 and "success 100%" in out, err
+    assert (tmp_path / "runs/corridor/video.gif").exists()

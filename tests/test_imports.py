@@ -3,9 +3,11 @@
 import ast
 import importlib
 import json
+import re
 
 import pytest
 
+from batchers.agents.algorithms import ALGORITHMS
 from tests.helpers import ROOT
 from tests.interface import public_modules
 
@@ -15,7 +17,7 @@ LIBRARY = {
 }
 MAY_IMPORT = {
     "batchers": set(),  # itself only by relative imports
-    "agents": LIBRARY,
+    "agents": LIBRARY | {"batchers.agents.networks", "batchers.agents.runs"},
     "tutorials": PUBLIC,
     "examples": PUBLIC - {"batchers.tutorials"},
 }
@@ -120,3 +122,11 @@ def test_no_layer_of_the_library_imports_a_higher_one():
 )
 def test_an_upward_import_is_found(code, path):
     assert len(list(upward_imports(code, path))) == 1
+
+
+def test_an_algorithm_uses_public_names_alone_and_networks_know_nothing_of_runs():
+    for name in ALGORITHMS:
+        assert "from ." not in code_of(ROOT / f"agents/{name}.py")
+    for file in ROOT.glob("agents/*/*.py"):
+        above = re.findall(r"(?m)^from (?:\.\.|batchers\.agents)(\w*)", code_of(file))
+        assert set(above) <= ({"networks"} if file.parent.name == "runs" else set()), file

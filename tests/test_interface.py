@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from batchers.agents.checkpoints import CHECKPOINT_VERSION
+from batchers.agents.runs.checkpoints import CHECKPOINT_VERSION
 from tests.helpers import ROOT
 from tests.interface import ADDED, RELEASED, broken, interface, read
 

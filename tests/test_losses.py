@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+import batchers
 from batchers import losses
 from tests.helpers import close
 
@@ -121,3 +122,12 @@ def test_shapes_that_would_broadcast_are_refused():
         losses.value_loss(torch.zeros(2, 3), torch.zeros(2, 3, 1), MASK)
     with pytest.raises(TypeError, match="not bool"):
         losses.masked_mean(MASK, torch.zeros(2, 3))
+
+
+def test_huber_is_half_the_square_up_to_1_and_then_a_line():
+    value = torch.tensor([0.5, -3.0, 7.0], requires_grad=True)
+    mask, weight = torch.tensor([True, True, False]), torch.tensor([4.0, 1.0, 1.0])
+    loss = batchers.losses.huber_loss(value, torch.zeros(3), mask, weight=weight)
+    loss.backward()
+    close(loss, (4 * 0.125 + 2.5) / 2)
+    close(value.grad, [1.0, -0.5, 0.0])

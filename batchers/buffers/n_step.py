@@ -1,5 +1,7 @@
 """Turns a stream of `[B, T]` batches into n-step transitions."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -51,6 +53,14 @@ class NStep:
     def flush(self) -> DictTensor:
         """The transitions that still wait, with the steps that they have: for a stream's end."""
         return self._emit(self._waiting, everything=True) if self._waiting else DictTensor()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The steps that still wait: to be saved along with a batcher's state."""
+        return dict(self._waiting)
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Go on from what `state_dict` gave."""
+        self._waiting = DictTensor(state).clone()
 
     def _emit(self, steps: DictTensor, everything: bool) -> DictTensor:
         """`steps` holds each stream's steps in order, one stream after another."""

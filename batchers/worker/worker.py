@@ -20,7 +20,13 @@ from .slot import Slot
 class Worker:
     """Loads the weights that a request names, and plays it."""
 
-    def __init__(self, setup: Setup, weights: Sequence[Memory], slots: Sequence[Memory], own_generators: bool = True) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        weights: Sequence[Memory],
+        slots: Sequence[Memory],
+        own_generators: bool = True,
+    ) -> None:
         self.cancelled = -1  # requests up to this id are abandoned; any thread may set it
         self._setup, self._own_generators = setup, own_generators
         kind = VectorSimulator if setup.make_env.is_vector else SingleSimulator

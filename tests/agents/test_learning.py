@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from batchers import env_spaces, read_runs, replay
 from batchers.agents import dpo, evaluate, load_agent
-from batchers.agents.deterministic_agent import Critic
+from batchers.agents.networks import Critic
 from tests.agents.probes import config, play, train
 from tests.helpers import close, counter
 
@@ -22,12 +22,12 @@ def first_value(algorithm, env, folder):
     batch = play(agent, env, 1)
     step = batch.valid_steps()[:1]
     if algorithm == "ddpg":
-        critic = Critic(env_spaces(env)[0], 2, 16)
+        critic = Critic(env_spaces(env)[0], agent)
         critic.load_state_dict(saved["critic"])
         return critic(step, step["unit_action"])
     if algorithm == "dpo":
-        learner = dpo.Learner(*env_spaces(env), config("dpo", env))
-        learner.load_state_dict(saved["learner"])
+        learner = dpo.Networks(*env_spaces(env), config("dpo", env))
+        learner.load_state_dict(saved["networks"])
         return learner.critic(step, step["choice"])[0] / learner.rewards(torch.ones(1))
     return replay(agent, batch)["q" if algorithm == "dqn" else "value"][0, 0].max()
 

@@ -8,9 +8,15 @@ from torch import nn
 
 from batchers import NStep, env_spaces
 from batchers.agents import DeterministicAgent, QAgent, ddpg, dpo, dqn
-from batchers.agents.deterministic_agent import Critic
-from batchers.agents.networks import polyak_update, target_of
-from batchers.agents.updates import adam, gradient_step, minibatches, updates_due
+from batchers.agents.networks import (
+    Critic,
+    adam,
+    gradient_step,
+    minibatches,
+    polyak_update,
+    target_of,
+    updates_due,
+)
 from batchers.returns import td_target
 from tests.agents.probes import BOX, Aim, Forbidden, config, play
 from tests.helpers import Counter, close, counter, spoiled
@@ -70,7 +76,8 @@ def test_drifting_noise_starts_from_zero_with_each_episode():
 
 def test_ddpgs_policy_loss_leaves_the_critic_alone_and_its_critic_loss_the_policy():
     frames, actions = env_spaces(Aim)
-    both = nn.ModuleDict({"a": DeterministicAgent(frames, actions), "c": Critic(frames, 2, 8)})
+    agent = DeterministicAgent(frames, actions, 8)
+    both = nn.ModuleDict({"a": agent, "c": Critic(frames, agent)})
     sample = NStep(1, 0.9).push(play(both["a"], Aim))
     gradient_step(adam(both["a"], 0.1), ddpg.policy_loss(both["a"], both["c"], sample))
     assert reached(both) == {"a"}
@@ -104,7 +111,7 @@ def test_updates_depend_on_the_steps_alone_and_minibatches_cover_each_epoch():
 
 def learner_and_batch(space=BOX, terminates=True, **settings):
     env = counter(3, terminates, action_space=space)
-    learner = dpo.Learner(*env_spaces(env), config("dpo", "", gamma=0.9, **settings))
+    learner = dpo.Networks(*env_spaces(env), config("dpo", "", gamma=0.9, **settings))
     return learner, play(learner.agent, env, env_info={"length": [3, 1, 2]})
 
 
@@ -133,7 +140,10 @@ def test_each_of_dpos_losses_reaches_its_own_network_and_ignores_the_padding(spa
 @pytest.mark.parametrize("terminates", [True, False])
 def test_the_final_observation_matters_to_a_target_only_after_a_time_limit(terminates):
     learner, batch = learner_and_batch(terminates=terminates)
-    critic, agent = Critic(Counter.observation_space, 2, 8), QAgent(*env_spaces(Counter))
+    critic = Critic(
+        Counter.observation_space, DeterministicAgent(Counter.observation_space, BOX, 8)
+    )
+    agent = QAgent(*env_spaces(Counter))
 
     def targets():
         torch.manual_seed(0)
@@ -170,7 +180,7 @@ def test_the_baseline_averages_q_over_actions_on_the_scale_of_the_stored_ones():
 
 
 def test_the_discrete_baseline_is_an_exact_sum_over_the_legal_actions():
-    learner = dpo.Learner(*env_spaces(Forbidden), config("dpo", ""))
+    learner = dpo.Networks(*env_spaces(Forbidden), config("dpo", ""))
     constant(learner.agent.layers, [0, math.log(3), math.log(4)])
     constant(learner.residual.layers, [1.0, 0, -0.5])
     constant(learner.critic.network.layers, [2.0, 0, 4, 0, 80, 0])
@@ -193,8 +203,8 @@ def test_with_all_weight_on_policy_dpo_ignores_its_off_policy_term(tmp_path, mon
         )
         return torch.load(dpo.train(settings) / "last.pt")["agent"]
 
-    plain, loss = weights("plain"), dpo.Learner.off_policy_loss
-    monkeypatch.setattr(dpo.Learner, "off_policy_loss", lambda *arguments: -9 * loss(*arguments))
+    plain, loss = weights("plain"), dpo.Networks.off_policy_loss
+    monkeypatch.setattr(dpo.Networks, "off_policy_loss", lambda *arguments: -9 * loss(*arguments))
     torch.testing.assert_close(weights("changed"), plain, rtol=0, atol=0)
 
 
@@ -203,10 +213,10 @@ def test_with_trpo_the_off_policy_term_is_taken_at_the_weights_that_it_changes(m
     calls = []
     for name in ("trust_region_step", "off_policy_loss", "rollout_loss"):
 
-        def noted(learner, steps, name=name, method=getattr(dpo.Learner, name)):  # noqa: B008
+        def noted(learner, steps, name=name, method=getattr(dpo.Networks, name)):  # noqa: B008
             calls.append(name)
             return method(learner, steps)
 
-        monkeypatch.setattr(dpo.Learner, name, noted)
+        monkeypatch.setattr(dpo.Networks, name, noted)
     dpo.train(config("dpo", "tests/Aim-v0", steps=1, learner="trpo", n_epochs=1))
     assert calls == ["trust_region_step", "off_policy_loss", *["rollout_loss"] * 10]

@@ -1,10 +1,12 @@
 """Runs that are stopped, killed, damaged or old, and go on."""
 
 import json
+import os
 import shutil
 import signal
 import time
 
+import gymnasium as gym
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -13,8 +15,7 @@ from batchers import read_runs
 from batchers.agents import evaluate, load_agent, resume
 from batchers.agents.algorithms import ALGORITHMS
 from batchers.agents.cli import main
-from batchers.agents.training import Training
-from tests.agents.probes import train
+from tests.agents.probes import config, train
 from tests.helpers import ROOT, close, eventually, posix, script
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
@@ -37,6 +38,9 @@ def assert_same(a, b):
         assert a.keys() == b.keys()
         for key in a:
             assert_same(a[key], b[key])
+    elif isinstance(a, list | tuple):
+        for parts in zip(a, b, strict=True):
+            assert_same(*parts)
     else:
         assert a.equal(b) if isinstance(a, torch.Tensor) else a == b
 
@@ -47,24 +51,80 @@ def assert_no_row_doubled(folder):
     assert all(steps.is_monotonic_increasing for _, steps in rows.groupby("name")["step"])
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_a_resumed_run_starts_from_all_that_ctrl_c_saved(tmp_path, monkeypatch, algorithm):
-    env = "Pendulum-v1" if algorithm in ("ddpg", "dpo") else "CartPole-v1"
-    settings = {"steps": 400} | ({"prioritized": True} if algorithm == "dqn" else {})
+def assert_same_run(one, other):
+    assert_same(saved(one)["agent"], saved(other)["agent"])
+    rows = (read_runs(folder).query("name.str.startswith('train/')") for folder in (one, other))
+    assert_same(*(each[["step", "name", "value"]].to_numpy().tolist() for each in rows))
+
+
+TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"
+PIXELS = {"wrappers": ["minigrid.wrappers:ImgObsWrapper"], "max_episode_steps": 30}
+
+
+@pytest.mark.filterwarnings("error:The batcher goes on")
+@pytest.mark.parametrize(
+    ("algorithm", "needs", "env", "settings"),
+    [
+        ("reinforce", "gymnasium", "CartPole-v1", {}),
+        ("a2c", "gymnasium", TAXI, {"action_mask": True, "recurrent": True}),
+        ("ppo", "Box2D", "LunarLander-v3", {"recurrent": True, "cell": "lstm"}),
+        ("ppo", "minigrid", "minigrid:MiniGrid-DoorKey-5x5-v0", PIXELS),
+        ("trpo", "mujoco", "Hopper-v5", {}),
+        ("dqn", "gymnasium", "CartPole-v1", {"prioritized": True}),
+        ("ddpg", "gymnasium", "Pendulum-v1", {"noise": "ornstein-uhlenbeck", "n_workers": 2}),
+        ("dpo", "gymnasium", "Pendulum-v1", {"batch_size": 40}),
+    ],
+)
+def test_a_run_that_is_stopped_twice_ends_as_one_that_was_not(
+    tmp_path, monkeypatch, algorithm, needs, env, settings
+):
+    pytest.importorskip(needs)
+    monkeypatch.setattr("batchers.agents.runs.run._LOG_POINTS", 3)  # so that stops split a row
+    monkeypatch.setattr("batchers.agents.runs.run._PROGRESS_EVERY", 0)
+    settings, folder = settings | {"steps": 400}, tmp_path / "stopped"
     with pytest.raises(KeyboardInterrupt):
-        train(algorithm, env, interrupt_at(150), logdir=tmp_path, **settings)
-    before, entered, enter = saved(tmp_path), [], Training.__enter__
-    assert 150 <= before["step"] < 400 and before["optimizer"]["state"]
+        train(algorithm, env, interrupt_at(90), logdir=folder, **settings)
+    first = saved(folder)["step"]
+    with pytest.raises(KeyboardInterrupt):
+        resume(folder, progress=interrupt_at(first + 50))
+    assert 90 <= first < saved(folder)["step"] < 400
+    assert_same_run(resume(folder), train(algorithm, env, **settings))
 
-    def enter_and_look(self):  # entering saves again, from what was restored
-        enter(self)
-        entered.append(saved(tmp_path))
 
-    monkeypatch.setattr(Training, "__enter__", enter_and_look)
-    resume(tmp_path)
-    assert_same(entered[0], before)
-    assert saved(tmp_path)["step"] >= 400
-    assert_no_row_doubled(tmp_path)
+@posix
+def test_ctrl_c_while_a_learner_updates_waits_for_the_end_of_the_iteration(tmp_path, monkeypatch):
+    learner, calls = ALGORITHMS["ddpg"].Learner, []
+    undisturbed, update = train("ddpg", "Pendulum-v1", steps=300), learner.update
+
+    def interrupted(self, step):
+        calls.append(step)
+        if len(calls) == 4:
+            os.kill(os.getpid(), signal.SIGINT)
+        return update(self, step)
+
+    monkeypatch.setattr(learner, "update", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        train("ddpg", "Pendulum-v1", steps=300, logdir=tmp_path / "run")
+    assert saved(tmp_path / "run")["step"] == 4 * 48
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert_same_run(resume(tmp_path / "run"), undisturbed)
+
+
+def test_on_log_sees_every_row_and_can_end_a_run_that_then_resumes():
+    seen, settings = [], config("ppo", "CartPole-v1", steps=240, eval_episodes=1)
+
+    def on_log(step, metrics, agent):
+        seen.extend((step, name) for name in metrics)
+        torch.rand(1)
+        return step < 96
+
+    folder = ALGORITHMS["ppo"].train(settings, on_log=on_log)
+    rows = read_runs(folder)
+    assert saved(folder)["step"] == 96 and seen == [*zip(rows["step"], rows["name"], strict=True)]
+    names = {"train/explained_variance", "train/clip_fraction", "time/steps_per_second"}
+    assert names < set(rows["name"])
+    assert rows.query("name == 'train/policy_lag'")["value"].tolist() == [0, 0]
+    assert_same_run(resume(folder), ALGORITHMS["ppo"].train(settings))
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -76,7 +136,7 @@ def test_two_runs_in_one_process_give_the_same_weights(algorithm):
         assert_same(saved(first)["agent"], saved(other)["agent"])
 
 
-def test_more_steps_stretch_the_schedule_and_play_new_episodes(tmp_path):
+def test_more_steps_stretch_the_schedule(tmp_path):
     train("dqn", "CartPole-v1", steps=96, exploration_fraction=1, logdir=tmp_path)
     assert main(["resume", str(tmp_path), "--steps", "192"]) == 0
     epsilons = read_runs(tmp_path).query("name == 'train/epsilon'")["value"].tolist()
@@ -97,7 +157,7 @@ def test_a_finished_run_stays_as_it_is(tmp_path, capsys):
 
 
 @posix
-def test_a_run_that_is_killed_again_and_again_has_no_row_doubled(tmp_path):
+def test_a_run_that_is_killed_again_and_again_ends_as_one_that_was_not(tmp_path):
     # Each child dies in its n-th write of any kind, after the write has begun.
     code = """
         import itertools, signal
@@ -129,6 +189,8 @@ def test_a_run_that_is_killed_again_and_again_has_no_row_doubled(tmp_path):
         out, err = process.communicate()
     assert (out.split(), err) == (["-9"] * 13 + ["0"], "")
     assert_no_row_doubled(tmp_path / "run")
+    settings = {"eval_every": 96, "eval_episodes": 1, "updates_per_step": 0.05}
+    assert_same_run(tmp_path / "run", train("dqn", "CartPole-v1", steps=960, **settings))
     rows = read_runs(tmp_path / "run").query("name == 'train/epsilon'")
     assert rows["step"].tolist() == [*range(48, 961, 48)]
     events = EventAccumulator(str(tmp_path / "run")).Reload().Scalars("train/epsilon")
@@ -136,7 +198,8 @@ def test_a_run_that_is_killed_again_and_again_has_no_row_doubled(tmp_path):
 
 
 @posix
-def test_a_running_run_is_not_resumed_and_ctrl_c_saves_it(tmp_path):
+@pytest.mark.parametrize("how", ["SIGINT", pytest.param("SIGTERM", marks=pytest.mark.course)])
+def test_a_running_run_is_not_resumed_and_a_signal_saves_it(tmp_path, how):
     words = "train a2c CartPole-v1 --steps 999999999 --eval-every 999999999 --logdir run"
     code = f"from batchers.agents.cli import main; sys.exit(main({words.split()}))"
     with script(tmp_path, code) as process:
@@ -144,8 +207,9 @@ def test_a_running_run_is_not_resumed_and_ctrl_c_saves_it(tmp_path):
         with pytest.raises(FileExistsError, match="still training"):
             resume("run")
         time.sleep(0.3)
-        process.send_signal(signal.SIGINT)
-        assert process.wait(60) == 130 and "batchers resume" in process.stderr.read()
+        process.send_signal(getattr(signal, how))
+        assert process.wait(60) == 128 + getattr(signal, how)
+        assert how == "SIGTERM" or "batchers resume" in process.stderr.read()
     assert saved(tmp_path / "run")["step"] > 0
 
 
@@ -166,7 +230,7 @@ def edit(folder, **changes):
         (flip_a_bit, "is damaged"),
         (lambda file: file.write_bytes(file.read_bytes()[:-99]), "is damaged"),
         (lambda file: file.write_bytes(b""), "is damaged"),
-        (lambda file: torch.save({"format_version": 3}, file), "newer.*Upgrade batchers"),
+        (lambda file: torch.save({"format_version": 4}, file), "newer.*Upgrade batchers"),
         (lambda file: file.unlink(), "does not exist"),
         (lambda file: edit(file.parent, format_version=2), "newer.*Upgrade batchers"),
         (lambda file: edit(file.parent, gamma=0.5), "was trained with 0.99"),
@@ -182,7 +246,8 @@ def test_a_run_that_cannot_go_on_says_why_and_loses_nothing(tmp_path, harm, mess
 
 def test_a_run_may_go_on_with_other_workers(tmp_path):
     edit(train("ppo", "CartPole-v1", steps=48, logdir=tmp_path), n_workers=2)
-    assert saved(resume(tmp_path, 96))["step"] == 96
+    with pytest.warns(RuntimeWarning, match="new episodes"):
+        assert saved(resume(tmp_path, 96))["step"] == 96
 
 
 def test_evaluation_uses_the_saved_statistics_and_leaves_them_alone(tmp_path):
@@ -199,6 +264,6 @@ def test_a_stored_run_of_each_format_evaluates_and_resumes(tmp_path, sample):
         score = evaluate(folder, 3, checkpoint=checkpoint, n_workers=0)["mean_return"]
         assert score == pytest.approx(stored.iloc[-1] if checkpoint == "last" else stored.max())
     resume(folder, step + 100)
-    assert saved(folder)["step"] >= step + 100 and saved(folder)["format_version"] == 2
+    assert saved(folder)["step"] >= step + 100 and saved(folder)["format_version"] == 3
     assert read_runs(folder)[: len(rows)].equals(rows)
     assert_no_row_doubled(folder)

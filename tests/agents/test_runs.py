@@ -11,7 +11,7 @@ import torch
 from batchers import EpisodeBatcher, Logger, read_runs
 from batchers.agents import Evaluator, a2c, load_agent, plot_runs, reinforce
 from batchers.agents.cli import main
-from batchers.agents.config import seed_for
+from batchers.agents.runs import seed_for
 from tests.agents.probes import train
 from tests.helpers import ROOT, Counter, Versioned, counter, nothing_left
 
@@ -43,7 +43,7 @@ def test_train_eval_and_plot(tmp_path, capsys):
         main(["plot", "runs", "--out", "out/all.svg"]) == 0 and (tmp_path / "out/all.svg").exists()
     )
     assert [text.get_text() for text in plot_runs("runs").legends[0].get_texts()] == [
-        "a2c CartPole-v1 gamma=0.99 (mean and range of 2 runs)",
+        "a2c CartPole-v1 gamma=0.99 (mean of 2 runs, 95% interval)",
         "a2c CartPole-v1 gamma=0.9",
     ]
 
@@ -138,7 +138,7 @@ def test_names_in_a_plot_stay_text():
         ("eval .", "such as run"),
         ("eval run --episodes 0", "episodes is 0"),
         ("eval run", "last.pt is damaged"),
-        ("eval run --checkpoint best", "format version 3, which is newer"),
+        ("eval run --checkpoint best", "format version 4, which is newer"),
         ("train ddpg CartPole-v1", "Use dqn or ppo"),
         ("train ppo CartPole-v1 --device cuda:99", "device is 'cuda:99'"),
         ("train dqn CartPole-v1 --priority-beta 1", "Add --prioritized"),
@@ -154,7 +154,7 @@ def test_names_in_a_plot_stay_text():
 def test_bad_input_gets_a_few_lines_and_changes_nothing(tmp_path, capsys, words, message):
     run = shutil.copytree(SAMPLE, tmp_path / "run")
     (run / "last.pt").write_bytes((run / "last.pt").read_bytes()[:999])
-    torch.save({"format_version": 3}, run / "best.pt")
+    torch.save({"format_version": 4}, run / "best.pt")
     before = {file: file.read_bytes() for file in run.iterdir()}
     with pytest.raises(SystemExit) as caught:  # tyro exits by itself
         sys.exit(main(words.split()))

@@ -10,7 +10,7 @@ import pytest
 from batchers.agents import load_config, ppo
 from batchers.agents.algorithms import ALGORITHMS
 from batchers.agents.cli import main
-from batchers.agents.presets import PRESETS
+from batchers.agents.runs.presets import PRESETS
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 

@@ -3,7 +3,11 @@ import math
 import pytest
 import torch
 
-from batchers.agents.trust_region import conjugate_gradients, hessian_product, trust_region_step
+from batchers.agents.networks.trust_region import (
+    conjugate_gradients,
+    hessian_product,
+    trust_region_step,
+)
 from batchers.distributions import Categorical
 from tests.helpers import close
 

@@ -158,7 +158,9 @@ def test_a_state_that_does_not_fit_is_refused_and_nothing_is_lost():
 
 def test_the_stored_sample_plays_on():
     state = torch.load(ROOT / "tests/samples/batcher-v1.pt", weights_only=True)
-    with SegmentBatcher(Counting(), "CartPole-v1", n_envs=2, n_timesteps=13, n_workers=0) as batcher:
+    with SegmentBatcher(
+        Counting(), "CartPole-v1", n_envs=2, n_timesteps=13, n_workers=0
+    ) as batcher:
         batcher.load_state_dict(state)
         batch = batcher.collect()
     saved = state["workers"][0]["record"]
@@ -172,7 +174,9 @@ def test_each_worker_gives_a_vector_environment_a_seed_of_its_own():
         return gym.vector.SyncVectorEnv([tagged] * n)
 
     def seeds(seed):
-        with SegmentBatcher(Does(), VectorEnvs(make), n_envs=2, n_timesteps=1, seed=seed) as batcher:
+        with SegmentBatcher(
+            Does(), VectorEnvs(make), n_envs=2, n_timesteps=1, seed=seed
+        ) as batcher:
             return [*map(tuple, batcher.collect()["frame"][:, 0].tolist())]
 
     assert seeds(0) == seeds(0) and len({*seeds(0), *seeds(1)}) == 4

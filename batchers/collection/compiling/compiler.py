@@ -17,7 +17,7 @@ from .refusals import refusal
 from .side_effects import refuse_side_effects
 from .step import Step, Tensors, with_rows
 
-_ONE_AT_A_TIME = threading.Lock()  # torch's exporter has global state
+ONE_AT_A_TIME = threading.Lock()  # torch's exporter has global state
 
 
 class Compiler:
@@ -31,7 +31,7 @@ class Compiler:
     def graph_for(self, example: Example) -> Graph:
         """The graph for inputs like these. Raises `ValueError` if no faithful one can be made."""
         if example.signature not in self._graphs:
-            with _ONE_AT_A_TIME, torch.inference_mode(False), torch.no_grad():
+            with ONE_AT_A_TIME, torch.inference_mode(False), torch.no_grad():
                 self._graphs[example.signature] = self._compile(example)
         return self._graphs[example.signature]
 
@@ -43,9 +43,9 @@ class Compiler:
         inputs |= self._noise(self._n_rows)
 
         try:
-            program, n_rows = export.trace(step, inputs, any_rows=True), None
+            program, n_rows = export.trace(step, inputs, max_rows=self._n_rows), None
         except ValueError:  # some code, such as len(tensor), fixes the number of rows
-            program, n_rows = export.trace(step, inputs, any_rows=False), self._n_rows
+            program, n_rows = export.trace(step, inputs, max_rows=None), self._n_rows
         outputs = list(step(inputs))
         model = export.translate(step.agent, program, list(inputs), outputs)
         tensors = (

@@ -17,10 +17,9 @@ from .refusals import Line, is_agents_code, line_of, refusal
 from .step import Step, Tensors
 
 
-def trace(step: Step, inputs: Tensors, any_rows: bool) -> torch.export.ExportedProgram:
-    """The torch operations of one step: for as many rows as `inputs` has, or for up to so many."""
-    n = len(inputs["observation/reward"])
-    rows = {0: torch.export.Dim("n", max=n)} if any_rows else None
+def trace(step: Step, inputs: Tensors, max_rows: int | None) -> torch.export.ExportedProgram:
+    """The torch operations of one step: for up to `max_rows`, or for as many as `inputs` has."""
+    rows = {0: torch.export.Dim("n", max=max_rows)} if max_rows else None
     try:
         with _quiet(), contextlib.redirect_stderr(io.StringIO()):
             shapes = (dict.fromkeys(inputs, rows),)

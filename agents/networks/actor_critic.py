@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,24 +11,30 @@ from torch import Tensor, nn
 
 from batchers import Agent, DictTensor, TemporalDictTensor, flatten_space
 
-from .encoders import linear, observe
+from .encoders import EncoderMaker, Encoders, linear, observe
 from .heads import make_head
-from .networks import Cell, Trunk
+from .layers import Cell, Trunk
 
 
 class ActorCritic(Agent):
     """Outputs `action`, `value`, and `logits` (or, for a Box of floats, `mean` and `log_std`).
 
     It samples its actions, except in rows whose `agent_info["stochastic"]` is false. With a
-    Discrete action space it honours an `action_mask` in the observation. The policy and the critic
-    share nothing, so the critic's large errors cannot disturb the policy's features.
+    Discrete action space it honours an `action_mask` in the observation. By default the policy and
+    the critic share nothing, so that the critic's large errors cannot disturb the policy's
+    features.
 
     Args:
         observation_space: of the environment; `env_spaces` gives both.
         action_space: likewise.
         hidden_size: the width of each network's two layers.
-        cell: `"gru"` or `"lstm"` makes the second layer recurrent.
+        cell: `"gru"` or `"lstm"` makes the last layer recurrent.
         critic: whether to have a critic, and to output `value`.
+        encoder: in place of the ready-made one: a function from the observation space to a module
+            that gives features `[n, size]`, and has that `size` as an attribute.
+        net_arch: the widths of the layers after the encoder, in place of two of `hidden_size`.
+        share_encoder: whether the critic reads the policy's encoder, and trains it too.
+        log_std_init: for a Box, the logarithm of the first deviation, in half-widths of the Box.
     """
 
     def __init__(
@@ -38,22 +44,34 @@ class ActorCritic(Agent):
         hidden_size: int = 64,
         cell: Cell | None = None,
         critic: bool = True,
+        *,
+        encoder: EncoderMaker | None = None,
+        net_arch: Sequence[int] | None = None,
+        share_encoder: bool = False,
+        log_std_init: float = 0.0,
     ) -> None:
         super().__init__()
         if cell not in (None, "gru", "lstm"):
             raise ValueError(f'cell is {cell!r}. Give "gru", "lstm", or None for no memory.')
         self.arguments = {"hidden_size": hidden_size, "cell": cell, "critic": critic}
-        self.actor = Trunk(observation_space, hidden_size, cell)
-        parts = flatten_space(action_space, "action")
-        self.heads: Any = nn.ModuleList(make_head(s, hidden_size, key) for key, s in parts.items())
-        self.critic = Trunk(observation_space, hidden_size, cell) if critic else None
-        self.value = linear(hidden_size, 1, gain=1.0) if critic else None
+        self.arguments |= {"net_arch": net_arch, "share_encoder": share_encoder}
+        widths = [hidden_size] * 2 if net_arch is None else net_arch
+        make_encoder = encoder or Encoders
+        self.actor = Trunk(make_encoder(observation_space), widths, cell)
+        parts = flatten_space(action_space, "action").items()
+        heads = (make_head(space, self.actor.size, key, log_std_init) for key, space in parts)
+        self.heads: Any = nn.ModuleList(heads)
+        self.critic: Trunk | None = None
+        self.value: nn.Linear | None = None
+        if critic:
+            own = self.actor.encoders if share_encoder else make_encoder(observation_space)
+            self.critic, self.value = Trunk(own, widths, cell), linear(self.actor.size, 1, gain=1.0)
         self.maskable = isinstance(action_space, spaces.Discrete)
 
     def initial_state(self, agent_info: DictTensor, n: int) -> dict[str, Tensor]:
         trunks = {"actor": self.actor, "critic": self.critic}
         return {
-            name: trunk.first.weight.new_zeros(n, trunk.state_size)
+            name: self.heads[0].layer.weight.new_zeros(n, trunk.state_size)
             for name, trunk in trunks.items()
             if trunk is not None and trunk.state_size
         }
@@ -61,31 +79,30 @@ class ActorCritic(Agent):
     def forward(
         self, state: DictTensor, observation: DictTensor, agent_info: DictTensor
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        memory, next_state = dict(state.items()), {}
-        action_mask = self._action_mask(observation)
-        stochastic = agent_info.get("stochastic")
-
-        output: dict[str, Tensor] = {}
-        features, next_state["actor"] = self.actor(observation, memory.get("actor"))
+        output, next_state = self._outputs(observation, state)
+        action_mask, stochastic = self._action_mask(observation), agent_info.get("stochastic")
         for head in self.heads:
-            output |= head(features, action_mask)
             output[head.key] = head.act(output, stochastic, action_mask)
-        if self.critic is not None and self.value is not None:
-            features, next_state["critic"] = self.critic(observation, memory.get("critic"))
-            output["value"] = self.value(features).squeeze(-1)
-        return output, next_state if memory else {}
+        return output, next_state if state else {}
 
     def policy(self, observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Only the distribution's parameters, `[n, ...]`, for an agent without memory."""
-        features = self.actor.without_memory(observation)
-        action_mask = self._action_mask(observation)
-        return {k: v for head in self.heads for k, v in head(features, action_mask).items()}
+        self._require_no_memory()
+        features, _ = self.actor(self.actor.encoders(observation), None)
+        return self._parameters_of(features, observation)
 
     def values(self, observation: Mapping[str, Tensor]) -> Tensor:
         """Only `value`, `[n]`, for an agent without memory."""
         if self.critic is None or self.value is None:
             raise ValueError("This agent has no critic. Make it with critic=True.")
-        return self.value(self.critic.without_memory(observation)).squeeze(-1)
+        self._require_no_memory()
+        features, _ = self.critic(self.critic.encoders(observation), None)
+        return self.value(features).squeeze(-1)
+
+    def policy_and_values(self, observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """What `policy` and `values` give, with a single pass through a shared encoder."""
+        self._require_no_memory()
+        return self._outputs(observation, {})[0]
 
     def for_acting(self) -> "ActorCritic":
         """An agent that shares this one's policy, and spares the workers its critic.
@@ -122,6 +139,30 @@ class ActorCritic(Agent):
     def kl(self, old: Mapping[str, Tensor], new: Mapping[str, Tensor]) -> Tensor:
         """KL(old ‖ new) between the policies in two outputs, one per step, for the whole action."""
         return _total(head.kl(old, new) for head in self.heads)
+
+    def _outputs(
+        self, observation: Mapping[str, Tensor], state: Mapping[str, Tensor]
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Every output but the action, and the next state."""
+        next_state, encoded = {}, self.actor.encoders(observation)
+        features, next_state["actor"] = self.actor(encoded, state.get("actor"))
+        output = self._parameters_of(features, observation)
+        if self.critic is not None and self.value is not None:
+            if self.critic.encoders is not self.actor.encoders:
+                encoded = self.critic.encoders(observation)
+            features, next_state["critic"] = self.critic(encoded, state.get("critic"))
+            output["value"] = self.value(features).squeeze(-1)
+        return output, next_state
+
+    def _parameters_of(
+        self, features: Tensor, observation: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        action_mask = self._action_mask(observation)
+        return {k: v for head in self.heads for k, v in head(features, action_mask).items()}
+
+    def _require_no_memory(self) -> None:
+        if self.actor.state_size:
+            raise ValueError("This agent has a memory, so it needs whole rows. Use replay.")
 
     def _action_mask(self, observation: Mapping[str, Tensor]) -> Tensor | None:
         masked = self.maskable and "action_mask" in observation

@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import difflib
+import json
 import math
+import sys
 import types
 import typing
 from collections.abc import Callable, Iterator, Mapping
@@ -15,8 +17,10 @@ import numpy as np
 import torch
 import tyro
 
-from batchers import prestart_workers
+from batchers import TemporalDictTensor, VectorEnvs, prestart_workers
 
+from . import flags
+from .names import BUILT_IN, name_of
 from .presets import PRESETS
 
 if TYPE_CHECKING:
@@ -35,9 +39,27 @@ class TrainingConfig:
 
     algorithm: ClassVar[str] = "custom"
 
-    env: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="ENV")]
-    """A Gymnasium id, such as CartPole-v1 or ale_py:ALE/Pong-v5."""
+    env: Annotated[tyro.conf.Positional[flags.Part], tyro.conf.arg(metavar="ENV")]
+    """An id, such as CartPole-v1 or ale_py:ALE/Pong-v5, or a class or function: my_module:MyEnv."""
     _: KW_ONLY
+    env_kwargs: flags.Keywords = dataclasses.field(default_factory=dict)
+    """The environment's keyword arguments, such as '{"is_slippery": false}'."""
+    wrappers: flags.Wrappers = ()
+    """Wrappers, innermost first. Each is a name, or '["name", {"keyword": value}]'."""
+    train_wrappers: flags.Wrappers = ()
+    """Further wrappers, which evaluation and video leave out."""
+    vector: bool = False
+    """Use the id's natively batched simulator."""
+    encoder: flags.Part = None
+    """A class or function: from the observation space to a module that gives features [n, F]."""
+    net_arch: flags.Widths = None
+    """The widths of the layers after the encoder, in place of two of --hidden-size."""
+    share_encoder: bool = False
+    """Have the critic read the policy's encoder, in place of one of its own."""
+    info_keys: flags.Keys = ()
+    """Entries of the info dict for your encoder. Their values at episodes' ends are logged."""
+    clip_reward: bool = False
+    """Learn from each reward's sign. Logs keep the true score."""
     steps: int = 300_000
     """Environment steps to train for. The last batch may go over."""
     seed: int = 0
@@ -71,16 +93,24 @@ class TrainingConfig:
 
     def __post_init__(self) -> None:
         for name, kind in typing.get_type_hints(type(self)).items():
-            if name not in ("algorithm", "_"):
+            if name not in ("algorithm", "_") and kind is not Any:
                 setattr(self, name, _as(kind, name, getattr(self, name)))
+        for name, part in {"env": self.env, "encoder": self.encoder or ""}.items():
+            if not (isinstance(part, str | VectorEnvs) or callable(part)):
+                raise ValueError(f"{name} is {part!r}. Give a name, or a class or function.")
+        self.env_kwargs = flags.checked_keywords("env_kwargs", self.env_kwargs)
+        self.wrappers = flags.checked_wrappers("wrappers", self.wrappers)
+        self.train_wrappers = flags.checked_wrappers("train_wrappers", self.train_wrappers)
+        self.net_arch = flags.checked_widths("net_arch", self.net_arch)
+        self.info_keys = flags.checked_keys("info_keys", self.info_keys)
         self._require("at least 1", "steps", "n_threads", "eval_every", "max_episode_steps")
         self._require("at least 1", "video_every")
         self._require("at least 0", "seed", "n_workers", "eval_episodes")
 
     @classmethod
-    def tuned(cls, env: str, **settings: Any) -> "Self":
+    def tuned(cls, env: Any, **settings: Any) -> "Self":
         """Starts from the preset for `env`, if there is one, as the command line does."""
-        preset = PRESETS.get(cls.algorithm, {}).get(env, {})
+        preset = PRESETS.get(cls.algorithm, {}).get(name_of(env), {})
         return cls.from_dict({"env": env, "preset": env if preset else None} | preset | settings)
 
     @classmethod
@@ -98,8 +128,24 @@ class TrainingConfig:
 
     def to_dict(self) -> dict[str, Any]:
         """What `config.json` holds: the algorithm, and every setting but `logdir`."""
-        settings = {k: v for k, v in dataclasses.asdict(self).items() if k != "logdir"}
-        return {"algorithm": self.algorithm, **settings}
+        settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        del settings["logdir"]
+        settings |= {"env": name_of(self.env), "encoder": self.encoder and name_of(self.encoder)}
+        for key in ("wrappers", "train_wrappers"):
+            settings[key] = [[name_of(wrapper), keywords] for wrapper, keywords in settings[key]]
+        return json.loads(json.dumps({"algorithm": self._module_name(), **settings}))
+
+    def rewards(self, batch: TemporalDictTensor) -> torch.Tensor:
+        """The rewards `[B, T]` to learn from: with `clip_reward`, their signs."""
+        return batch["_reward"].sign() if self.clip_reward else batch["_reward"]
+
+    def _module_name(self) -> str:
+        """The name of the algorithm, or of the user's module if that is where it is written."""
+        module = sys.modules.get(type(self).__module__)
+        ours = type(self).__module__ in (f"batchers.agents.{name}" for name in BUILT_IN)
+        own = getattr(module, "Config", None) is type(self) and hasattr(module, "Learner")
+        importable = type(self).__module__ != "__main__"
+        return type(self).__module__ if own and importable and not ours else self.algorithm
 
     def _require(self, rule: str, *names: str) -> None:
         """Refuse settings that are not "at least 0", "at least 1", "above 0" or "from 0 to 1"."""

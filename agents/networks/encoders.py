@@ -1,7 +1,7 @@
 """From an observation of any space to a vector of numbers."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,11 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from batchers import TemporalDictTensor, flatten_space
+from batchers import DictTensor, TemporalDictTensor, flatten_space
 from batchers.normalization import ObservationNormalizer
+
+# From an observation space to a module that gives features `[n, size]`, and has that `size`.
+EncoderMaker = Callable[[Space[Any]], Any]
 
 
 class Encoders(nn.ModuleList):
@@ -29,6 +32,59 @@ class Encoders(nn.ModuleList):
     def forward(self, observation: Mapping[str, Tensor]) -> Tensor:
         parts = [encode(observation[name]) for name, encode in zip(self.names, self, strict=True)]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+
+class OwnEncoder(nn.Module):
+    """A user's encoder, which is tried on an `example` of observations to find its `size`."""
+
+    def __init__(self, make: Callable[..., Any], space: Space[Any], example: DictTensor) -> None:
+        super().__init__()
+        name = getattr(make, "__name__", type(make).__name__)
+        shapes = {key: ["n", *rows.shape[1:]] for key, rows in example.items()}
+        self._keys = list(example)
+        try:
+            if isinstance(make, nn.Module):
+                raise TypeError("it is an instance, but every network needs one of its own")
+            self.module = make(space)
+            with torch.no_grad():
+                features = self.module.eval()(example)
+        except Exception as error:
+            raise ValueError(
+                f"The encoder {name} failed: {error!r}. Give a class or function that takes the "
+                f"observation space and returns a module. That is called with {shapes}."
+            ) from error
+        found = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
+        if not isinstance(features, Tensor) or features.ndim != 2 or found[0] != example.n_elems():
+            raise ValueError(
+                f"The encoder {name} returned {found} for {example.n_elems()} observations. Return "
+                "one row of features for each, [n, F]; flatten(1) may be missing."
+            )
+        self.size = features.shape[1]
+        self.module.train()
+
+    def forward(self, observation: Mapping[str, Tensor]) -> Tensor:
+        # A learner's rows hold more than the acting agent saw, such as what came next. They are
+        # copies, since the other networks read the same rows after an encoder has edited them.
+        seen = DictTensor({key: observation[key].clone() for key in self._keys})
+        return self.module(seen).float()
+
+
+def shared(encoder: nn.Module) -> EncoderMaker:
+    """What gives a critic the features of the policy's `encoder`, which only the policy trains."""
+    return lambda _: _Borrowed(encoder)
+
+
+class _Borrowed(nn.Module):
+    def __init__(self, encoder: Any) -> None:
+        super().__init__()
+        self._lent, self.size = (encoder,), encoder.size  # in a tuple, its weights are not ours
+
+    def __deepcopy__(self, _: object) -> "_Borrowed":
+        return self  # a target critic reads the same features
+
+    @torch.no_grad()
+    def forward(self, observation: Mapping[str, Tensor]) -> Tensor:
+        return self._lent[0](observation)
 
 
 def observe(batch: TemporalDictTensor, *networks: nn.Module) -> None:

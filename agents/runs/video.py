@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -15,8 +15,10 @@ from PIL import Image
 from batchers import Agent, SegmentBatcher
 
 from .checkpoints import replace
-from .evaluation import GREEDY, time_limit
-from .runs import Folder, load_agent, read_config
+from .evaluation import GREEDY
+from .folder import Folder
+from .loading import Checkpoint, load_run
+from .task import Task
 
 _LONGEST_SIDE = 400  # pixels; larger pictures are shrunk by a whole factor
 _MOST_FPS = 50  # viewers slow a faster GIF down
@@ -34,10 +36,16 @@ def record_video(
     out: Folder | None = None,
     episodes: int = 1,
     seed: int = 0,
-    checkpoint: Literal["last", "best"] = "last",
+    checkpoint: Checkpoint = "last",
     max_steps: int = 1000,
+    *,
+    trust: bool = False,
+    **parts: Any,
 ) -> tuple[Path, list[float]]:
-    """Film a run's checkpoint into `out`, by default its `video.gif`. Also gives the returns."""
+    """Film a run's checkpoint into `out`, by default its `video.gif`. Also gives the returns.
+
+    `trust` and `parts` are as for `load_agent`.
+    """
     file = Path(folder, "video.gif") if out is None else Path(out)
     if file.suffix.lower() != ".gif":
         raise ValueError(f"out is {file}, but the video is a GIF. Give a name that ends in .gif.")
@@ -45,34 +53,33 @@ def record_video(
         raise ValueError(
             f"episodes is {episodes} and max_steps {max_steps}. Give 1 or more of each."
         )
-    config, agent = read_config(folder), load_agent(folder, checkpoint)
-    result = film(agent, config, episodes, seed, max_steps)
+    result = film(*load_run(folder, checkpoint, trust, parts), episodes, seed, max_steps)
     file.parent.mkdir(parents=True, exist_ok=True)
     replace(file, lambda stream: stream.write(result.gif))
     return file, result.returns
 
 
-def film(agent: Agent, config: dict[str, Any], n_episodes: int, seed: int, max_steps: int) -> Film:
-    """Play episodes of a run's `config`, each of at most `max_steps`, in this process."""
-    env = config["env"]
-    limit = min(max_steps, time_limit(env, config.get("max_episode_steps"), max_steps))
+def film(agent: Agent, task: Task, n_episodes: int, seed: int, max_steps: int) -> Film:
+    """Play episodes of a run's `task`, each of at most `max_steps`, in this process."""
+    limit = min(max_steps, task.time_limit() or max_steps)
     pictures: list[Image.Image] = []
     cameras: list[_Camera] = []
 
     def make() -> _Camera:
-        with contextlib.closing(gym.make(env)) as plain:
-            if "rgb_array" not in plain.metadata.get("render_modes", ()):
-                raise ValueError(
-                    f'{env} cannot draw itself: "rgb_array" is not among its render_modes. '
-                    "Give it a render method, or do without video."
-                )
-        cameras.append(_Camera(gym.make(env, limit, render_mode="rgb_array"), pictures))
+        env = task.single_env(render=True)
+        if "rgb_array" not in (env.render_mode, *env.metadata.get("render_modes", ())):
+            env.close()
+            raise ValueError(
+                f'{task.name} cannot draw itself: "rgb_array" is not among its render_modes. '
+                "Give it a render method, or do without video."
+            )
+        cameras.append(_Camera(gym.wrappers.TimeLimit(env, limit), pictures))
         return cameras[0]
 
     returns = []
     with _no_screen(), SegmentBatcher(
         agent, make, n_envs=1, n_timesteps=100, autoreset=False, n_workers=0, seed=seed,
-        info_keys=["action_mask"] if config.get("action_mask") else [],
+        info_keys=task.info_keys,
     ) as batcher:  # fmt: skip
         for _ in range(n_episodes):
             batcher.reset(GREEDY)

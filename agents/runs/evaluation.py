@@ -2,17 +2,18 @@
 
 import copy
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 from torch import Tensor
 
 from batchers import DictTensor, EpisodeBatcher, SegmentBatcher, TemporalDictTensor
 
-from .runs import Folder, load_agent, read_config
+from .folder import Folder
+from .loading import Checkpoint, load_run
 
 GREEDY = {"stochastic": False}
-_TOTALS = ("_episode_return", "_episode_length", "_outcome")
+_TOTALS = ("_episode_return", "_episode_length")
 
 
 class Score(NamedTuple):
@@ -53,19 +54,17 @@ class Evaluator:
         return score
 
 
-def time_limit(env: str, configured: int | None, otherwise: int) -> int:
-    """The limit to evaluate under. There must be one: a greedy policy can go in circles."""
-    return configured or gym.spec(env.rpartition(":")[2]).max_episode_steps or otherwise
-
-
 def evaluate(
     folder: Folder,
     episodes: int = 100,
     seed: int = 0,
-    checkpoint: Literal["last", "best"] = "last",
+    checkpoint: Checkpoint = "last",
     n_workers: int = 2,
+    *,
+    trust: bool = False,
+    **parts: Any,
 ) -> dict[str, float]:
-    """Play a run's checkpoint greedily.
+    """Play a run's checkpoint greedily. `trust` and `parts` are as for `load_agent`.
 
     Returns:
         `mean_return`, `std_return`, `min_return`, `max_return`, `mean_length` and `episodes`. If
@@ -73,25 +72,28 @@ def evaluate(
     """
     if episodes < 1:
         raise ValueError(f"episodes is {episodes}. Give 1 or more.")
-    config, agent = read_config(folder), load_agent(folder, checkpoint)
-    limit = time_limit(config["env"], config.get("max_episode_steps"), otherwise=100_000)
+    agent, task = load_run(folder, checkpoint, trust, parts)
+    env, own_keys = task.env(training=False), []
+    if not task.is_vector:
+        env, own_keys = (lambda: _Outcome(task.single_env())), ["outcome"]
     n_envs, ends = min(episodes, 16), []
-    # In segments, keeping only the totals: whole episodes of images would fill the memory.
+    # In segments, keeping only the totals: whole episodes of images would fill the memory. There
+    # must be a time limit, since a greedy policy can go in circles.
     with SegmentBatcher(
-        agent, lambda: _Outcome(gym.make(config["env"], limit, disable_env_checker=True)),
-        n_envs=n_envs, n_timesteps=100, autoreset=False, n_workers=n_workers, seed=seed,
-        info_keys=["outcome", "action_mask"] if config.get("action_mask") else ["outcome"],
+        agent, env, n_envs=n_envs, n_timesteps=100, autoreset=False, n_workers=n_workers, seed=seed,
+        max_episode_steps=task.time_limit(otherwise=100_000), info_keys=own_keys + task.info_keys,
     ) as batcher:  # fmt: skip
         for played in range(0, episodes, n_envs):
             batcher.reset(GREEDY)
             while batcher.n_running:
                 batch = batcher.collect()
-                last = batch.select("_done", *_TOTALS).last_step()
+                last = batch.select("_done", *_TOTALS, *(f"_{k}" for k in own_keys)).last_step()
                 ends.append(last[last["_done"] & (batch.info["env_index"] < episodes - played)])
-    returns, lengths, outcomes = (DictTensor.cat(ends)[key].double() for key in _TOTALS)
-    success = (
-        {} if outcomes.isnan().all() else {"success_rate": outcomes.nansum().item() / episodes}
-    )
+    totals = DictTensor.cat(ends)
+    returns, lengths = (totals[key].double() for key in _TOTALS)
+    success = {}
+    if own_keys and not totals["_outcome"].isnan().all():
+        success["success_rate"] = totals["_outcome"].nansum().item() / episodes
     return {
         "mean_return": returns.mean().item(),
         "std_return": returns.std(correction=0).item(),

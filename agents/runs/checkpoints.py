@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
 
 
 def save_checkpoint(file: Path, contents: dict[str, Any]) -> None:
@@ -46,6 +46,8 @@ def load_checkpoint(file: Path) -> dict[str, Any]:
             "`batchers eval` can also use the run's other --checkpoint."
         ) from None
     check_version(file, version, CHECKPOINT_VERSION)
+    if version < 3 and "learner" in saved:  # the name that dpo's networks had then
+        saved["networks"] = saved.pop("learner")
     return {"agent_class": "ActorCritic"} | saved  # format 1 had no other
 
 

@@ -1,4 +1,4 @@
-"""The run folder: its `config.json`, and the agent in its checkpoints `last.pt` and `best.pt`."""
+"""The run folder: its `config.json`, its lock, and the checkpoint to resume from."""
 
 import contextlib
 import difflib
@@ -8,23 +8,14 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import filelock
-import torch
 
-from batchers import Agent, env_spaces
-
-from .actor_critic import ActorCritic
 from .checkpoints import check_version, load_checkpoint, replace
-from .deterministic_agent import DeterministicAgent
-from .distillation_agent import DistillationAgent
-from .q_agent import QAgent
+from .config import INCIDENTAL, TrainingConfig
 
 CONFIG_VERSION = 1
-AGENTS = {
-    agent.__name__: agent for agent in (ActorCritic, QAgent, DeterministicAgent, DistillationAgent)
-}
 
 Folder = str | os.PathLike[str]
 
@@ -38,9 +29,14 @@ def create_run(logdir: Folder | None, settings: dict[str, Any]) -> Path:
                 "overwritten. Give another --logdir, or go on with that run by `batchers resume`."
             )
         return Path(logdir)
-    name = re.sub(r"[^\w.-]+", "-", "{algorithm}-{env}-seed{seed}".format(**settings))
-    folders = (Path("runs", name if n == 1 else f"{name}-{n}") for n in itertools.count(1))
+    folders = default_folders("{algorithm}-{env}-seed{seed}".format(**settings))
     return next(folder for folder in folders if _claim(folder, settings))
+
+
+def default_folders(name: str) -> Iterator[Path]:
+    """`runs/name`, `runs/name-2` and so on, without the characters that a path cannot have."""
+    name = re.sub(r"[^\w.-]+", "-", name)
+    return (Path("runs", name if n == 1 else f"{name}-{n}") for n in itertools.count(1))
 
 
 @contextlib.contextmanager
@@ -108,30 +104,32 @@ def read_settings(file: Path) -> dict[str, Any]:
     return settings
 
 
-def load_agent(folder: Folder, checkpoint: Literal["last", "best"] = "last") -> Agent:
-    """The agent of a run, with its last weights or with those that scored best."""
-    if checkpoint not in ("last", "best"):
-        raise ValueError(f'checkpoint is {checkpoint!r}. Give "last" or "best".')
-    env, file = read_config(folder)["env"], Path(folder, f"{checkpoint}.pt")
-    saved = load_checkpoint(file)
-    if saved["agent_class"] not in AGENTS:
-        raise ValueError(
-            f"{file} holds a {saved['agent_class']}, which is no agent of batchers. Build one, and "
-            'give its load_state_dict the "agent" entry of torch.load(file).'
-        )
-    with torch.random.fork_rng(devices=[]):
-        agent: Agent = AGENTS[saved["agent_class"]](*env_spaces(env), **saved["agent_arguments"])
-    load_weights(agent, saved["agent"], file)
-    return agent
+def last_checkpoint(folder: Path, config: TrainingConfig) -> dict[str, Any]:
+    """What `last.pt` holds, if `config` may go on from it; nothing if the run never saved one."""
+    metrics = folder / "metrics.csv"  # a run logs only after its first checkpoint
+    has_rows = metrics.exists() and metrics.read_bytes().count(b"\n") > 1
+    if not (has_rows or (folder / "last.pt").exists() or (folder / "best.pt").exists()):
+        return {}
+    saved, now = load_checkpoint(folder / "last.pt"), config.to_dict()
+    for key, value in saved.get("settings", {}).items():
+        unnamed = key in ("env", "encoder", "wrappers", "train_wrappers") and "<" in str(value)
+        if key not in INCIDENTAL and key != "steps" and not unnamed and now.get(key) != value:
+            raise ValueError(
+                f"{key} is {now.get(key)!r}, but the run in {folder} was trained with {value!r}. "
+                "Change it back to resume, or start a new run: batchers train --config FILE."
+            )
+    return saved
 
 
-def load_weights(network: torch.nn.Module, weights: dict[str, Any], file: Path) -> None:
-    """`network.load_state_dict(weights)`, with a short error if they do not fit."""
+def load_part(part: Any, state: dict[str, Any], file: Path) -> None:
+    """`part.load_state_dict(state)`, with a short error if that of `file` does not fit."""
     try:
-        network.load_state_dict(weights)
+        part.load_state_dict(state)
+    except KeyError as error:
+        raise ValueError(f"{file} has no {error} to resume from. Restore the run's own.") from None
     except RuntimeError as error:
         raise ValueError(
-            f"The weights in {file} do not fit: {str(error).splitlines()[1].strip()} "
+            f"The weights in {file} do not fit: {str(error).splitlines()[:2][-1].strip()} "
             "Restore the environment, or the config.json, that they were trained with."
         ) from None
 

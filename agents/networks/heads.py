@@ -76,7 +76,7 @@ class GaussianHead(nn.Module):
     centre: Tensor
     scale: Tensor
 
-    def __init__(self, space: Any, n_features: int, key: str) -> None:
+    def __init__(self, space: Any, n_features: int, key: str, log_std_init: float) -> None:
         super().__init__()
         self.key, self.shape = key, space.shape
         self.mean_key, self.std_key = (n + key.removeprefix("action") for n in ("mean", "log_std"))
@@ -86,7 +86,7 @@ class GaussianHead(nn.Module):
         self.register_buffer("centre", centre, persistent=False)
         self.register_buffer("scale", torch.where(bounded, (high - low) / 2, 1), persistent=False)
         self.layer = linear(n_features, len(low), gain=0.01)
-        self.log_std = nn.Parameter(self.scale.log())
+        self.log_std = nn.Parameter(self.scale.log() + log_std_init)
 
     def forward(self, features: Tensor, action_mask: Tensor | None) -> dict[str, Tensor]:
         mean = self.centre + self.scale * self.layer(features)
@@ -134,10 +134,13 @@ class BoxScale(nn.Module):
         return self.low + (unit.reshape(-1, *self.low.shape) + 1) * (self.high - self.low) / 2
 
 
-def make_head(space: Space[Any], n_features: int, key: str) -> ChoiceHead | GaussianHead:
+def make_head(
+    space: Space[Any], n_features: int, key: str, log_std_init: float
+) -> ChoiceHead | GaussianHead:
     """The head for the action `key`."""
-    continuous = np.dtype(space.dtype).kind == "f"
-    return (GaussianHead if continuous else ChoiceHead)(space, n_features, key)
+    if np.dtype(space.dtype).kind == "f":
+        return GaussianHead(space, n_features, key, log_std_init)
+    return ChoiceHead(space, n_features, key)
 
 
 def check_mask(action_mask: Tensor | None, scores: Tensor) -> None:

@@ -4,7 +4,7 @@ They know an action only as its *choice*: an index from 0 in a Discrete space, o
 to 1 in a Box. So the critic sees one scale, whether a choice was stored or is newly drawn.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,9 +15,9 @@ from torch.nn.functional import softplus
 from batchers import Agent, DictTensor
 from batchers.distributions import Beta, Categorical
 
-from .encoders import Encoders
+from .encoders import EncoderMaker, Encoders
 from .heads import BoxScale, check_mask, per_row
-from .networks import MLP
+from .layers import MLP
 
 _LEAST_STD = 1e-3  # the critic's losses divide by its square
 
@@ -32,21 +32,30 @@ class DistillationAgent(Agent):
         observation_space: any.
         action_space: Discrete, or a Box of floats with finite bounds.
         hidden_size: the width of its two layers.
+        encoder: as for `ActorCritic`.
+        net_arch: likewise.
     """
 
     def __init__(
-        self, observation_space: Space[Any], action_space: Space[Any], hidden_size: int = 256
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        hidden_size: int = 256,
+        *,
+        encoder: EncoderMaker | None = None,
+        net_arch: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
-        self.arguments = {"hidden_size": hidden_size}
+        self.arguments = {"hidden_size": hidden_size, "net_arch": net_arch}
+        self.widths = [hidden_size] * 2 if net_arch is None else list(net_arch)
         if isinstance(action_space, spaces.Discrete):
             self.discrete, self.size, self.start = True, int(action_space.n), action_space.start
         else:
             self.scale = BoxScale(action_space, "dpo")
             self.discrete, self.size = False, self.scale.size
-        self.encoders = Encoders(observation_space)
+        self.encoders = (encoder or Encoders)(observation_space)
         n_out = self.size if self.discrete else 2 * self.size
-        self.layers = MLP([self.encoders.size, hidden_size, hidden_size, n_out], torch.tanh)
+        self.layers = MLP([self.encoders.size, *self.widths, n_out], torch.tanh)
 
     def policy(self, observation: Mapping[str, Tensor]) -> Any:
         """π(·|s) over choices: a `Categorical` or a `Beta`."""
@@ -93,13 +102,19 @@ class ChoiceNetwork(nn.Module):
     A continuous choice is an input. Discrete ones each have outputs of their own.
     """
 
-    def __init__(self, observation_space: Space[Any], agent: DistillationAgent, n_out: int) -> None:
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        agent: DistillationAgent,
+        n_out: int,
+        encoder: EncoderMaker | None = None,
+    ) -> None:
         super().__init__()
-        self.discrete, self.n_out, hidden = agent.discrete, n_out, agent.arguments["hidden_size"]
-        self.encoders = Encoders(observation_space)
+        self.discrete, self.n_out = agent.discrete, n_out
+        self.encoders = (encoder or Encoders)(observation_space)
         n_in = self.encoders.size + (0 if agent.discrete else agent.size)
         n_out *= agent.size if agent.discrete else 1
-        self.layers = MLP([n_in, hidden, hidden, n_out], torch.tanh)
+        self.layers = MLP([n_in, *agent.widths, n_out], torch.tanh)
 
     def forward(self, observation: Mapping[str, Tensor], choices: Tensor) -> Tensor:
         x = self.encoders(observation)
@@ -113,9 +128,14 @@ class ChoiceNetwork(nn.Module):
 class GaussianCritic(nn.Module):
     """The mean Q and the deviation of the return, each `[n]`, after one choice per observation."""
 
-    def __init__(self, observation_space: Space[Any], agent: DistillationAgent) -> None:
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        agent: DistillationAgent,
+        encoder: EncoderMaker | None = None,
+    ) -> None:
         super().__init__()
-        self.network = ChoiceNetwork(observation_space, agent, 2)
+        self.network = ChoiceNetwork(observation_space, agent, 2, encoder)
 
     def forward(self, observation: Mapping[str, Tensor], choice: Tensor) -> tuple[Tensor, Tensor]:
         mean, std = self.network(observation, choice[:, None])[:, 0].unbind(-1)

@@ -1,6 +1,7 @@
 """The agent that DQN trains: a value for each action."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +11,9 @@ from torch import Tensor
 from batchers import Agent, DictTensor
 from batchers.exploration import epsilon_greedy
 
-from .encoders import Encoders
+from .encoders import EncoderMaker, Encoders
 from .heads import check_mask
-from .networks import MLP
+from .layers import MLP
 
 
 class QAgent(Agent):
@@ -26,6 +27,8 @@ class QAgent(Agent):
         action_space: a Discrete one.
         hidden_size: the width of the two layers that anything else gets.
         normalize_observation: whether to standardise floats by running statistics.
+        encoder: as for `ActorCritic`.
+        net_arch: likewise.
     """
 
     def __init__(
@@ -34,6 +37,9 @@ class QAgent(Agent):
         action_space: Space[Any],
         hidden_size: int = 128,
         normalize_observation: bool = True,
+        *,
+        encoder: EncoderMaker | None = None,
+        net_arch: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(action_space, spaces.Discrete):
@@ -46,11 +52,14 @@ class QAgent(Agent):
         self.arguments = {
             "hidden_size": hidden_size,
             "normalize_observation": normalize_observation,
+            "net_arch": net_arch,
         }
         self.start = int(action_space.start)
-        self.encoders = Encoders(observation_space, image_size=512, normalize=normalize_observation)
-        hidden = [] if self.encoders.only_images else [hidden_size, hidden_size]
-        self.layers = MLP([self.encoders.size, *hidden, int(action_space.n)], torch.relu)
+        ready_made = functools.partial(Encoders, image_size=512, normalize=normalize_observation)
+        self.encoders = (encoder or ready_made)(observation_space)
+        if net_arch is None:
+            net_arch = [] if encoder is None and self.encoders.only_images else [hidden_size] * 2
+        self.layers = MLP([self.encoders.size, *net_arch, int(action_space.n)], torch.relu)
 
     def q(self, observation: Mapping[str, Tensor]) -> Tensor:
         """The value of each action, `[n, A]`, legal or not."""

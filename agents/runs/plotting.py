@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from batchers import read_runs
 
-from .config import INCIDENTAL
-from .runs import Folder, read_config
+from .comparing import by_setting, interval
+from .folder import Folder
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 def plot_runs(*folders: Folder, metric: str | None = None) -> Figure:
-    """Draw `metric` for the runs in or below `folders`: the mean over seeds, and their range.
+    """Draw `metric` for the runs in or below `folders`: the mean over seeds, in a band.
 
-    The default is `eval/return`, or `train/return` if no run was evaluated.
+    The band is the mean's 95% bootstrap interval, over the steps that every run has reached. The
+    default is `eval/return`, or `train/return` if no run was evaluated.
     """
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
@@ -36,7 +36,7 @@ def plot_runs(*folders: Folder, metric: str | None = None) -> Figure:
 
     figure = Figure(figsize=(7, 4), dpi=120, layout="constrained")
     axes, lines, labels = figure.subplots(), [], []
-    for label, members in _group(list(runs)).items():
+    for label, members in by_setting(list(runs)).items():
         curves = [runs[run] for run in members]
         steps = np.unique(np.concatenate([curve["step"] for curve in curves]))
         # A run counts only over the steps that it has reached.
@@ -44,10 +44,9 @@ def plot_runs(*folders: Folder, metric: str | None = None) -> Figure:
         known = np.ma.masked_invalid(values)
         (line,) = axes.plot(steps, known.mean(0), marker="o" if len(steps) == 1 else "")
         if len(curves) > 1:
-            axes.fill_between(
-                steps, known.min(0), known.max(0), color=line.get_color(), alpha=0.2, lw=0
-            )
-            label += f" (mean and range of {len(curves)} runs)"
+            low, high = interval(np.array(values), lambda drawn: drawn.mean(0))
+            axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.2, lw=0)
+            label += f" (mean of {len(curves)} runs, 95% interval)"
         lines.append(line)
         labels.append(label)
     blanks = [" "] * len(lines)  # Matplotlib would drop a label that starts with "_"
@@ -58,23 +57,3 @@ def plot_runs(*folders: Folder, metric: str | None = None) -> Figure:
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.3)
     return figure
-
-
-def _group(runs: list[str]) -> dict[str, list[str]]:
-    """The runs by label: the algorithm, the environment, and whatever tells them apart."""
-    configs: dict[str, dict[str, Any]] = {
-        run: read_config(run) for run in runs if Path(run, "config.json").exists()
-    }
-    groups: dict[str, list[str]] = {}
-    for run in runs:
-        label = run
-        if config := configs.get(run):
-            name = [config["algorithm"], config["env"]]
-            peers = [
-                other for other in configs.values() if [other["algorithm"], other["env"]] == name
-            ]
-            keys = [key for key in config if key not in INCIDENTAL and key != "seed"]
-            differing = [key for key in keys if any(peer.get(key) != config[key] for peer in peers)]
-            label = " ".join([*name, *(f"{key}={config[key]}" for key in differing)])
-        groups.setdefault(label, []).append(run)
-    return groups

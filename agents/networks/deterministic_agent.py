@@ -1,6 +1,6 @@
 """The networks that DDPG trains. Both know actions only as numbers from -1 to 1."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -11,9 +11,9 @@ from batchers import Agent, DictTensor
 from batchers.distributions import rand
 from batchers.exploration import gaussian_noise, ornstein_uhlenbeck
 
-from .encoders import Encoders
+from .encoders import EncoderMaker, Encoders
 from .heads import BoxScale, per_row
-from .networks import MLP
+from .layers import MLP
 
 Noise = Literal["gaussian", "ornstein-uhlenbeck"]
 
@@ -30,6 +30,8 @@ class DeterministicAgent(Agent):
         action_space: a Box of floats with finite bounds.
         hidden_size: the width of its two layers.
         noise: new at each step, or drifting. The drift is its state, and starts from zero.
+        encoder: as for `ActorCritic`.
+        net_arch: likewise.
     """
 
     def __init__(
@@ -38,12 +40,16 @@ class DeterministicAgent(Agent):
         action_space: Space[Any],
         hidden_size: int = 256,
         noise: Noise = "gaussian",
+        *,
+        encoder: EncoderMaker | None = None,
+        net_arch: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
-        self.arguments = {"hidden_size": hidden_size, "noise": noise}
+        self.arguments = {"hidden_size": hidden_size, "noise": noise, "net_arch": net_arch}
+        self.widths = [hidden_size] * 2 if net_arch is None else list(net_arch)
         self.scale, self.drifts = BoxScale(action_space, "ddpg"), noise == "ornstein-uhlenbeck"
-        self.encoders = Encoders(observation_space)
-        self.layers = _layers(self.encoders.size, hidden_size, self.scale.size)
+        self.encoders = (encoder or Encoders)(observation_space)
+        self.layers = _layers(self.encoders.size, self.widths, self.scale.size)
 
     def policy(self, observation: Mapping[str, Tensor]) -> Tensor:
         """μ(s), `[n, D]`, from -1 to 1."""
@@ -69,20 +75,25 @@ class DeterministicAgent(Agent):
 
 
 class Critic(nn.Module):
-    """Q(s, a), `[n]`, for an observation and a `unit_action` `[n, D]`."""
+    """Q(s, a), `[n]`, for an observation and a `unit_action` `[n, D]`. It is as wide as `agent`."""
 
-    def __init__(self, observation_space: Space[Any], action_size: int, hidden_size: int) -> None:
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        agent: DeterministicAgent,
+        encoder: EncoderMaker | None = None,
+    ) -> None:
         super().__init__()
-        self.encoders = Encoders(observation_space)
-        self.layers = _layers(self.encoders.size + action_size, hidden_size, 1)
+        self.encoders = (encoder or Encoders)(observation_space)
+        self.layers = _layers(self.encoders.size + agent.scale.size, agent.widths, 1)
 
     def forward(self, observation: Mapping[str, Tensor], unit_action: Tensor) -> Tensor:
         inputs = torch.cat([self.encoders(observation), unit_action], 1)
         return self.layers(inputs).squeeze(-1)
 
 
-def _layers(n_in: int, hidden_size: int, n_out: int) -> MLP:
-    layers = MLP([n_in, hidden_size, hidden_size, n_out], torch.relu)
+def _layers(n_in: int, widths: Sequence[int], n_out: int) -> MLP:
+    layers = MLP([n_in, *widths, n_out], torch.relu)
     for weights in layers[-1].parameters():  # begin near zero, far from where tanh is flat
         nn.init.uniform_(weights, -0.003, 0.003)
     return layers

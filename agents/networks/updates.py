@@ -45,7 +45,7 @@ def updates_due(step: int, n_new: int, updates_per_step: float, learning_starts:
     return range(int(before * updates_per_step), int(after * updates_per_step))
 
 
-def to_store(transitions: DictTensor, action: str) -> DictTensor:
-    """Only the keys that learning from replay reads, with the action under the key `action`."""
-    kept = {action, "frame", "_frame", "action_mask", "_action_mask", "_reward", "_discount"}
-    return transitions.select(key for key in transitions if key.partition("/")[0] in kept)
+def explained_variance(value: Tensor, target: Tensor) -> Tensor:
+    """1 - Var(target - value) / Var(target), for `[N]`: 1 if the critic is perfect."""
+    error, spread = (x.detach().var(correction=0) for x in (target - value, target))
+    return torch.where(spread > 0, 1 - error / spread, 0)

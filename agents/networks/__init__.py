@@ -1,0 +1,30 @@
+"""The ready-made agents and critics, and what algorithms do to networks."""
+
+from .actor_critic import ActorCritic
+from .deterministic_agent import Critic, DeterministicAgent
+from .distillation_agent import ChoiceNetwork, DistillationAgent, GaussianCritic
+from .encoders import observe, shared
+from .layers import polyak_update, target_of
+from .q_agent import QAgent
+from .trust_region import trust_region_step
+from .updates import adam, explained_variance, gradient_step, minibatches, updates_due
+
+__all__ = [
+    "ActorCritic",
+    "ChoiceNetwork",
+    "Critic",
+    "DeterministicAgent",
+    "DistillationAgent",
+    "GaussianCritic",
+    "QAgent",
+    "adam",
+    "explained_variance",
+    "gradient_step",
+    "minibatches",
+    "observe",
+    "polyak_update",
+    "shared",
+    "target_of",
+    "trust_region_step",
+    "updates_due",
+]

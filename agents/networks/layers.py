@@ -1,0 +1,79 @@
+"""The layers that agents are built of."""
+
+import copy
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .encoders import linear
+
+Cell = Literal["gru", "lstm"]
+Network = TypeVar("Network", bound=nn.Module)
+
+
+class Trunk(nn.Module):
+    """An encoder, then layers of these `widths`. With a `cell`, the last of them is recurrent.
+
+    Attributes:
+        size: the number of features that it gives.
+        state_size: that of its state; 0 without a cell.
+    """
+
+    def __init__(self, encoders: Any, widths: Sequence[int], cell: Cell | None) -> None:
+        super().__init__()
+        if cell and not widths:
+            raise ValueError("net_arch is empty, but a memory is its last layer. Give a width.")
+        self.encoders, sizes = encoders, [encoders.size, *widths]
+        # Checkpoints know the first two layers by these names.
+        self._names = ["first", "second", *(f"layer{i}" for i in range(3, len(sizes)))]
+        del self._names[len(widths) :]
+        kinds: dict[Cell | None, Any] = {None: linear, "gru": nn.GRUCell, "lstm": nn.LSTMCell}
+        for name, (n_in, n_out) in zip(self._names, itertools.pairwise(sizes), strict=True):
+            self.add_module(name, kinds[cell if name == self._names[-1] else None](n_in, n_out))
+        self.size = sizes[-1]
+        self.state_size = {None: 0, "gru": self.size, "lstm": 2 * self.size}[cell]
+
+    def forward(self, x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """From what the encoder gave to features `[n, size]` and the next state, if it has one."""
+        for layer in (getattr(self, name) for name in self._names):
+            if isinstance(layer, nn.LSTMCell) and state is not None:
+                x, memory = layer(x, state.chunk(2, 1))
+                state = torch.cat([x, memory], 1)
+            elif isinstance(layer, nn.GRUCell):
+                x = state = layer(x, state)
+            else:
+                x = layer(x).tanh()
+        return x, state
+
+
+class MLP(nn.ModuleList):
+    """Linear layers of these `sizes`, from the input's to the output's, with `between` between."""
+
+    def __init__(self, sizes: Sequence[int], between: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(itertools.starmap(nn.Linear, itertools.pairwise(sizes)))
+        self.between = between
+
+    def forward(self, x: Tensor) -> Tensor:
+        for i, layer in enumerate(self):
+            x = layer(self.between(x) if i else x)
+        return x
+
+
+def target_of(network: Network) -> Network:
+    """A copy of `network` that no loss can reach, and that changes only by `polyak_update`."""
+    return copy.deepcopy(network).requires_grad_(False).eval()
+
+
+@torch.no_grad()
+def polyak_update(target: nn.Module, network: nn.Module, tau: float) -> None:
+    """Polyak averaging: move each weight of `target` the share `tau` of the way to `network`'s.
+
+    Buffers, such as the running statistics of a normaliser or of BatchNorm, are copied.
+    """
+    for old, new in zip(target.parameters(), network.parameters(), strict=True):
+        old.lerp_(new, tau)
+    for kept, latest in zip(target.buffers(), network.buffers(), strict=True):
+        kept.copy_(latest)

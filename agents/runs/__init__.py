@@ -1,0 +1,18 @@
+"""What every algorithm needs besides its mathematics: settings, a task, and the record of a run."""
+
+from .config import TrainingConfig, seed_for
+from .learner import BaseLearner
+from .metrics import OnLog, Progress
+from .run import Run
+from .task import Task, successor
+
+__all__ = [
+    "BaseLearner",
+    "OnLog",
+    "Progress",
+    "Run",
+    "Task",
+    "TrainingConfig",
+    "seed_for",
+    "successor",
+]

@@ -1,0 +1,90 @@
+"""Settings that are more than a number or a word: their flags, and their checked values."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+from tyro.constructors import PrimitiveConstructorSpec
+
+
+def _flag(metavar: str, nargs: Any, parse: Callable[[list[str]], Any]) -> Any:
+    def show(value: Any) -> list[str]:
+        values = value if nargs == "*" and value is not None else [value]
+        return [part if isinstance(part, str) else json.dumps(part) for part in values]
+
+    return PrimitiveConstructorSpec(nargs, metavar, parse, lambda _: True, show)
+
+
+def _json(word: str) -> Any:
+    try:
+        return json.loads(word)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"""{word} is no JSON ({error.msg}). Write it as '{{"name": false, "size": 3}}'."""
+        ) from None
+
+
+def _wrappers(words: list[str]) -> list[Any]:
+    """Each word is a name or a JSON pair. A single word may also be the whole JSON list."""
+    entries = [_json(word) if word.startswith("[") else word for word in words]
+    whole = len(entries) == 1 and isinstance(entries[0], list) and not _is_pair(entries[0])
+    return entries[0] if whole else entries
+
+
+Part = Annotated[Any, _flag("NAME", 1, lambda words: words[0])]
+Keywords = Annotated[Any, _flag("JSON", 1, lambda words: _json(words[0]))]
+Wrappers = Annotated[Any, _flag("[NAME ...]", "*", _wrappers)]
+Widths = Annotated[Any, _flag("[INT ...]", "*", lambda words: [int(word) for word in words])]
+Keys = Annotated[Any, _flag("[KEY ...]", "*", list)]
+
+
+def checked_keywords(setting: str, value: Any) -> dict[str, Any]:
+    """`value` as it will come back from `config.json`, so that evaluation gets the same."""
+    if not isinstance(value, Mapping):
+        raise ValueError(f'{setting} is {value!r}. Give keyword arguments: {{"name": value}}.')
+    for key, part in value.items():
+        try:
+            if json.loads(json.dumps(part)).keys() != part.keys():
+                raise TypeError  # JSON would turn its keys into text
+        except AttributeError:
+            pass  # it is no dict
+        except (TypeError, ValueError):
+            raise ValueError(
+                f'{setting} has "{key}": {part!r}, which config.json cannot hold. Give numbers, '
+                "text, lists and dicts, or write a function that passes this value, and name that."
+            ) from None
+    return json.loads(json.dumps(value))
+
+
+def checked_wrappers(setting: str, value: Any) -> tuple[tuple[Any, dict[str, Any]], ...]:
+    """Each wrapper with its keyword arguments."""
+    entries = value if isinstance(value, list | tuple) and not _is_pair(value) else [value]
+    pairs = [entry if _is_pair(entry) else (entry, {}) for entry in entries]
+    for wrapper, _ in pairs:
+        if not (isinstance(wrapper, str) or callable(wrapper)):
+            raise ValueError(
+                f"{setting} has {wrapper!r}. Give each wrapper as a name, or as [name, keywords]: "
+                '["gymnasium.wrappers:FrameStackObservation", {"stack_size": 4}].'
+            )
+    return tuple((wrapper, checked_keywords(setting, keywords)) for wrapper, keywords in pairs)
+
+
+def checked_widths(setting: str, value: Any) -> tuple[int, ...] | None:
+    """The widths of some layers, or `None` for the algorithm's own."""
+    if value is None:
+        return None
+    if not (isinstance(value, list | tuple) and all(type(n) is int and n > 0 for n in value)):
+        raise ValueError(f"{setting} is {value!r}. Give each layer's width, such as [256, 256].")
+    return tuple(value)
+
+
+def checked_keys(setting: str, value: Any) -> tuple[str, ...]:
+    """Some keys of an info dict."""
+    keys = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(key, str) for key in keys):
+        raise ValueError(f'{setting} is {value!r}. Give names, such as ["is_success"].')
+    return tuple(keys)
+
+
+def _is_pair(entry: Any) -> bool:
+    return isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[1], Mapping)

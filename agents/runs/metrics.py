@@ -1,0 +1,62 @@
+"""The numbers that a run gathers between two rows of its log."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
+from statistics import fmean
+from typing import Any
+
+from torch import Tensor
+
+from batchers import Agent, TemporalDictTensor
+
+Progress = Callable[[int, dict[str, float]], None]  # gets the step and the latest returns
+OnLog = Callable[[int, dict[str, float], Agent], bool | None]  # a logged row; False ends the run
+
+
+class Metrics:
+    """Gathers values, and gives their means as a row.
+
+    Attributes:
+        logged: the step of the last row.
+        recent: the returns of the last 20 episodes.
+    """
+
+    def __init__(self, step: int, info_keys: Iterable[str]) -> None:
+        self.logged, self._info_keys = step, list(info_keys)
+        self.recent: deque[float] = deque(maxlen=20)
+        self._values: dict[str, list[float]] = defaultdict(list)
+        self._timed = step, time.monotonic()
+
+    def add(self, batch: TemporalDictTensor, metrics: Mapping[str, Tensor | float]) -> None:
+        """Take the episodes that end in `batch`, and an algorithm's own `metrics`."""
+        done = batch["_done"]
+        returns = batch["_episode_return"][done].tolist()
+        self.recent += returns
+        self._values["return"] += returns
+        self._values["length"] += batch["_episode_length"][done].tolist()
+        for key in self._info_keys:
+            if batch[key].ndim == 2:  # one number per step
+                self._values[f"info/{key}"] += batch[f"_{key}"][done].double().tolist()
+        for name, value in metrics.items():
+            self._values[name].append(value.item() if isinstance(value, Tensor) else value)
+
+    def row(self, step: int) -> dict[str, float]:
+        """The mean of each metric since the last row."""
+        row = {f"train/{name}": fmean(values) for name, values in self._values.items() if values}
+        (before, then), now = self._timed, time.monotonic()
+        if step > before and now > then:
+            row["time/steps_per_second"] = (step - before) / (now - then)
+        self._values.clear()
+        self.logged, self._timed = step, (step, now)
+        return row
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the next row is made of."""
+        return {"logged": self.logged, "recent": list(self.recent), "values": dict(self._values)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state`."""
+        self.logged = state["logged"]
+        self.recent += state["recent"]
+        self._values.update(state["values"])

@@ -1,0 +1,162 @@
+"""A user's parts, such as an environment's class, and their names: "module:attribute"."""
+
+import importlib
+import inspect
+import operator
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from torch import nn
+
+from batchers import VectorEnvs
+
+BUILT_IN = ("reinforce", "a2c", "ppo", "trpo", "dqn", "ddpg", "dpo")
+_HARMLESS = (gym.Env, gym.vector.VectorEnv, nn.Module)  # wrappers are among their subclasses
+
+
+def name_of(part: Any) -> str:
+    """The name that imports `part`. One without, such as a lambda, gets a description in <>."""
+    if isinstance(part, str):
+        return part
+    module, path = getattr(part, "__module__", ""), getattr(part, "__qualname__", None)
+    if path and module != "__main__" and _attribute(sys.modules.get(module), path) is part:
+        return f"{module}:{path}"
+    return f"<{getattr(part, '__name__', type(part).__name__).strip('<>')}>"
+
+
+def is_id(env: Any) -> bool:
+    """Whether `env` is a Gymnasium id, which may also have a module in front."""
+    if not isinstance(env, str) or env.startswith("<"):
+        return False
+    module, colon, path = env.rpartition(":")
+    if not (colon and all(word.isidentifier() for word in path.split("."))):
+        return True
+    _module("env", env, module)  # which may register it
+    return any(path in (name, spec.name) for name, spec in gym.registry.items())
+
+
+def resolve(setting: str, part: Any) -> Any:
+    """The object that the value `part` of a setting names, or is."""
+    if not isinstance(part, str):
+        return part
+    if part.startswith("<"):
+        raise ValueError(
+            f"The run's {setting} was {part}, which has no name to import it by. Give it again "
+            f"from Python, as {setting}=..., or move it into a module and name it in config.json."
+        )
+    module, colon, path = part.partition(":")
+    if not (module and colon and path):
+        raise ValueError(
+            f'{setting} has "{part}", which is no name. Put a colon between the module and the '
+            'attribute: "my_module:MyClass", or "gymnasium.wrappers:FlattenObservation".'
+        )
+    found = _attribute(_module(setting, part, module), path)
+    if not (callable(found) or isinstance(found, VectorEnvs)):
+        raise ValueError(
+            f'{setting} has "{part}", but the module {module} has no class or function "{path}". '
+            "Check its spelling."
+        )
+    return found
+
+
+def algorithm_module(name: str) -> Any:
+    """The module of an algorithm, ours or the user's, with its `Config` and `train`."""
+    try:
+        module = importlib.import_module(f"batchers.agents.{name}" if name in BUILT_IN else name)
+    except (ModuleNotFoundError, TypeError, ValueError) as error:
+        if isinstance(error, ModuleNotFoundError) and not name.startswith(error.name or ""):
+            raise  # it exists, but lacks something itself
+        module = None
+    if not (hasattr(module, "Config") and hasattr(module, "train")):
+        raise ValueError(
+            f'There is no algorithm "{name}". Choose among {", ".join(BUILT_IN)}, as in: '
+            "batchers train a2c CartPole-v1. Or name a module of your own, without its .py."
+        )
+    return module
+
+
+def require_trusted(settings: Mapping[str, Any], folder: Path | None) -> None:
+    """Refuse stored settings that would run code which the reader of a run cannot expect.
+
+    Args:
+        settings: those of a `config.json`, which anyone may have written.
+        folder: the run folder that it lies in, if any. No code may come from there.
+    """
+    for setting, name in _names(settings):
+        module = name.rpartition(":")[0] if ":" in name else name
+        file = _file_of(module)
+        if "__main__" in module.split("."):
+            problem = "which is a program"
+        elif file and folder and file.is_relative_to(folder.resolve()):
+            problem = "whose code is inside the run folder"
+        elif setting == "algorithm":
+            problem = "" if file is None or _is_own(file) else "which is no file of your own"
+        else:
+            harmless = (setting == "env" and is_id(name)) or _is_harmless(resolve(setting, name))
+            kinds = "no environment, wrapper or module class, and no function of your own"
+            problem = "" if harmless else f"which is {kinds}"
+        if problem:
+            raise ValueError(
+                f'The {setting} of these settings is "{name}", {problem}. If you trust whoever '
+                "wrote them, add --trust, or trust=True in Python."
+            )
+
+
+def _names(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each setting that would import something, with the name that it gives."""
+    if settings.get("algorithm", "ppo") not in BUILT_IN:
+        yield "algorithm", settings["algorithm"]
+    for setting in ("env", "encoder", "wrappers", "train_wrappers"):
+        value = settings.get(setting)
+        for entry in value if isinstance(value, list | tuple) else [value]:
+            name = entry[0] if isinstance(entry, list | tuple) and entry else entry
+            if isinstance(name, str) and ":" in name:
+                yield setting, name
+
+
+def _is_harmless(part: Any) -> bool:
+    part = part.make if isinstance(part, VectorEnvs) else part
+    if inspect.isclass(part):
+        return issubclass(part, _HARMLESS)
+    return inspect.isfunction(part) and _is_own(Path(part.__code__.co_filename))
+
+
+def _is_own(file: Path) -> bool:
+    """Whether `file` lies outside the standard library and the installed packages."""
+    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    inside = (file.resolve().is_relative_to(Path(folder).resolve()) for folder in installed)
+    return file.is_file() and not any(inside)
+
+
+def _file_of(module: str) -> Path | None:
+    """Where `module` would be imported from, found without running it or its packages."""
+    spec, search = None, None
+    for word in module.split("."):
+        inner = PathFinder.find_spec(word, search) if word else None
+        if inner is None:
+            break
+        spec, search = inner, list(inner.submodule_search_locations or [])
+    return Path(spec.origin).resolve() if spec and spec.origin else None
+
+
+def _module(setting: str, name: str, module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ValueError(
+            f'{setting} has "{name}", which cannot be imported: {error}. Install that package, or '
+            "run from the folder that holds your file, and leave its .py out."
+        ) from None
+
+
+def _attribute(module: Any, path: str) -> Any:
+    try:
+        return operator.attrgetter(path)(module)
+    except AttributeError:
+        return None

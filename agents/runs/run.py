@@ -1,0 +1,261 @@
+"""What every algorithm does besides learning: logs, evaluation, clips and checkpoints."""
+
+import contextlib
+import math
+import time
+import warnings
+from pathlib import Path
+from statistics import fmean
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from batchers import (
+    EpisodeBatcher,
+    Logger,
+    SegmentBatcher,
+    TemporalDictTensor,
+    WorkerError,
+    read_runs,
+)
+
+from .checkpoints import load_checkpoint, save_checkpoint
+from .config import TrainingConfig, seed_for, seeded
+from .evaluation import Evaluator
+from .folder import create_run, last_checkpoint, load_part, occupied, write_config
+from .learner import BaseLearner
+from .metrics import Metrics, OnLog, Progress
+from .stopping import Stopper
+from .task import Task
+from .video import film
+
+AnyBatcher = TypeVar("AnyBatcher", SegmentBatcher, EpisodeBatcher)
+
+_LOG_POINTS = 500  # how many times a run logs its training metrics, at most
+_PROGRESS_EVERY = 1.0  # seconds between two calls of `progress`, where rows are further apart
+_CLIP_STEPS = 500  # the longest clip for TensorBoard
+
+
+class Run:
+    """The record of one run. Enter it, build a learner, `start`, and `record` every iteration.
+
+    Inside the block, torch is seeded. Nothing is written before `start`, and evaluation cannot
+    change what training does.
+
+    Args:
+        config: the run's settings.
+        progress: is called about once a second or more, with the step and the latest returns.
+        resume: go on with the run in `config.logdir`.
+        on_log: is called with the step, each logged row, and the agent. `False` ends the run.
+
+    Attributes:
+        task: makes the environment, and the user's parts.
+        folder: the run folder, once started.
+        step: the environment steps recorded so far.
+    """
+
+    def __init__(
+        self,
+        config: TrainingConfig,
+        progress: Progress | None = None,
+        resume: bool = False,
+        on_log: OnLog | None = None,
+    ) -> None:
+        if resume and config.logdir is None:
+            raise ValueError("resume is true, but logdir is None. Give the run's folder there.")
+        self.step = 0
+        self._config, self._resume, self._progress, self._on_log = config, resume, progress, on_log
+        self._best, self._evaluated = -math.inf, -1  # the best score; the last evaluation's step
+        self._shown: dict[str, float] = {}
+        self._evaluator: Evaluator | None = None
+        self._started = self._ended = False
+        self._between_iterations = False  # only there is a checkpoint worth resuming from
+
+    def __enter__(self) -> "Run":
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(seeded(self._config))
+            self.task = Task(self._config)
+            self._resources = stack.pop_all()
+        return self
+
+    @property
+    def remaining(self) -> float:
+        """The share of the steps that is still to come: from 1 down to 0."""
+        return 0.0 if self._ended else max(0.0, 1 - self.step / self._config.steps)
+
+    def start(self, learner: BaseLearner, kind: type[AnyBatcher], **settings: Any) -> AnyBatcher:
+        """Begin or resume the run. Returns a batcher of this `kind`, which plays `learner.actor`.
+
+        `settings` are the batcher's arguments that are not among those of every algorithm.
+        """
+        config, enter, saved = self._config, self._resources.enter_context, {}
+        self._learner = learner
+        if config.video_every:
+            self._film(max_steps=1)  # if the environment cannot draw, say so now
+        if self._resume:
+            self.folder = Path(config.logdir or "")
+            enter(occupied(self.folder))  # first, or another process could still write checkpoints
+            saved = self._restore()
+        settings = self._batcher_settings("training") | settings
+        batcher = enter(kind(learner.actor, self.task.env(training=True), **settings))
+        self._batcher: SegmentBatcher | EpisodeBatcher = batcher
+        if "batcher" in saved:
+            batcher.load_state_dict(saved["batcher"])
+        if config.eval_episodes:
+            self._evaluator = Evaluator(enter(self._evaluation_batcher()), config.eval_episodes)
+
+        if not self._resume:
+            self.folder = create_run(config.logdir, config.to_dict())
+            enter(occupied(self.folder))
+        self._logger = enter(Logger(self.folder, self.step if self._resume else None))
+        if self._resume:
+            write_config(self.folder, config.to_dict())
+            scored = read_runs(self.folder).query("name == 'eval/return'")["step"]
+            self._evaluated = max(scored, default=-1)
+        self._metrics = Metrics(self.step, config.info_keys)
+        if "metrics" in saved:
+            self._metrics.load_state_dict(saved["metrics"])
+        self._filmed, self._reported = self.step, time.monotonic()
+        self._stopper = enter(Stopper())
+        self._checkpoint()
+        self._started = True
+        return batcher
+
+    def record(self, batch: TemporalDictTensor, **metrics: Tensor | float) -> None:
+        """End an iteration: count the steps of `batch`, log it and `metrics`, see to what is due.
+
+        Call it last, after `batcher.update`, and with no request pending.
+        """
+        self.step += int(batch.lengths.sum())
+        lag = self._batcher.policy_version - 1 - batch.info["policy_version"].double().mean()
+        self._metrics.add(batch, {"policy_lag": lag} | metrics)
+
+        self._between_iterations = True
+        if self.step - self._metrics.logged >= self._config.steps / _LOG_POINTS:
+            self._log()
+        elif time.monotonic() - self._reported >= _PROGRESS_EVERY:
+            self._report()
+        self._take_score()
+        if self.step - self._filmed >= (self._config.video_every or math.inf):
+            self._filmed = self.step
+            self._logger.add_image("eval/clip", self._film(_CLIP_STEPS), self.step)
+        if self.step - self._saved >= self._config.eval_every:
+            self._checkpoint()
+        self._stopper.check()
+        self._between_iterations = False
+
+    def __exit__(self, error: type[BaseException] | None, *details: Any) -> None:
+        if error is not None:
+            try:  # after any other error, the weights may be its cause
+                if self._between_iterations and issubclass(error, KeyboardInterrupt | SystemExit):
+                    self._save_last()
+            finally:
+                self._resources.__exit__(error, *details)
+            return
+        with self._resources:
+            if self._started:
+                if self.step >= self._config.steps:  # or the row is left for the resumed run
+                    self._log()
+                self._take_score(blocking=True)
+                self._checkpoint()
+                self._take_score(blocking=True)
+                self._report()  # shows the last score
+
+    def _batcher_settings(self, purpose: str) -> dict[str, Any]:
+        config = self._config
+        return {
+            "n_workers": config.n_workers,
+            "backend": config.backend,
+            "device": config.worker_device,
+            "compile": config.compile,
+            # Episodes that cannot be restored must not be those that the run began with.
+            "seed": seed_for(config, f"{purpose} from {self.step}" if self.step else purpose),
+            "max_episode_steps": self.task.time_limit(),
+            "info_keys": self.task.info_keys,
+        }
+
+    def _evaluation_batcher(self) -> EpisodeBatcher:
+        settings = self._batcher_settings("evaluation") | {
+            "n_envs": min(self._config.eval_episodes, 16),
+            "n_workers": min(self._config.n_workers, 1),
+            "compile": False,  # it plays too few steps to pay for an export of its own
+            "max_episode_steps": self.task.time_limit(otherwise=10_000),
+        }
+        return EpisodeBatcher(self._learner.agent, self.task.env(training=False), **settings)
+
+    def _log(self) -> None:
+        self._write(self.step, self._metrics.row(self.step))
+        self._report()
+
+    def _write(self, step: int, row: dict[str, float]) -> None:
+        for name, value in row.items():
+            self._logger.add_scalar(name, value, step)
+        if row and self._on_log:
+            with torch.random.fork_rng(devices=[]):  # whatever it draws, training goes on the same
+                answer = self._on_log(step, row, self._learner.agent)
+            self._ended |= answer is not None and not answer
+
+    def _report(self) -> None:
+        self._reported = time.monotonic()
+        if self._metrics.recent:
+            self._shown["train"] = fmean(self._metrics.recent)
+        if self._progress:
+            self._progress(self.step, self._shown)
+
+    def _checkpoint(self) -> None:
+        """Save everything, and have the weights evaluated unless earlier ones are still playing."""
+        self._saved = self.step
+        self._save_last()
+        if self._evaluator and not self._evaluator.busy and self._evaluated < self.step:
+            self._evaluated = self.step
+            self._evaluator.start(self._learner.agent.state_dict(), self.step)
+
+    def _take_score(self, blocking: bool = False) -> None:
+        """Log the evaluation that has finished, if one has."""
+        try:
+            score = self._evaluator.poll(blocking) if self._evaluator else None
+        except (WorkerError, MemoryError) as error:
+            score = self._evaluator = None
+            warnings.warn(f"Training goes on without evaluation: {error}", stacklevel=3)
+        if score is None:
+            return
+        mean = self._shown["eval"] = score.episodes.last_step()["_episode_return"].mean().item()
+        if mean >= self._best:
+            self._best = mean
+            self._save("best.pt", step=score.step, agent=score.weights, mean_return=mean)
+        length = score.episodes.lengths.float().mean().item()
+        self._write(score.step, {"eval/return": mean, "eval/length": length})
+
+    def _film(self, max_steps: int) -> bytes:
+        seed = seed_for(self._config, "video")  # the same episode each time, so that clips compare
+        return film(self._learner.agent, self.task, 1, seed, max_steps).gif
+
+    def _save_last(self) -> None:
+        self._logger.update_csv()  # so that no row before a checkpoint is ever missing
+        own = {
+            "step": self.step,
+            "settings": self._config.to_dict(),
+            "random": torch.get_rng_state(),
+            "batcher": self._batcher.state_dict(),
+            "metrics": self._metrics.state_dict(),
+        }
+        self._save("last.pt", **self._learner.state_dict(), **own)
+
+    def _save(self, name: str, **contents: Any) -> None:
+        agent = self._learner.agent
+        own = {
+            "agent_class": type(agent).__name__,
+            "agent_arguments": getattr(agent, "arguments", {}),
+        }
+        save_checkpoint(self.folder / name, own | contents)
+
+    def _restore(self) -> dict[str, Any]:
+        """Load `last.pt`, and return it. A run that stopped before it saved one starts from 0."""
+        if saved := last_checkpoint(self.folder, self._config):
+            load_part(self._learner, saved, self.folder / "last.pt")
+            torch.set_rng_state(saved.get("random", torch.get_rng_state()).clone())
+            self.step = saved["step"]
+            if (self.folder / "best.pt").exists():
+                self._best = load_checkpoint(self.folder / "best.pt")["mean_return"]
+        return saved

@@ -1,0 +1,102 @@
+"""`load_policy` and an exported file act as the agent does in a batcher."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from batchers import EpisodeBatcher, flatten_space, onnx_runtime, to_onnx
+from batchers.agents import export_policy, load_agent, load_policy
+from tests.agents import own_parts
+from tests.agents.probes import train
+from tests.helpers import Counter, Recurrent, close
+
+pytestmark = pytest.mark.usefixtures("elsewhere")
+TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"
+
+
+class Nested(Counter):
+    observation_space = spaces.Dict(a=spaces.Box(0, 9, (2,), np.float64), b=spaces.Discrete(3))
+    action_space = spaces.Dict(aim=spaces.Box(0, 0.1, (2,)), keys=spaces.MultiBinary(2))
+
+    def frame(self):
+        return {"a": 9 * self.np_random.random(2), "b": self.t % 3}
+
+    def on_step(self, action):
+        assert action in self.action_space
+
+
+CASES = [
+    ("ppo", TAXI, {"action_mask": True, "recurrent": True, "cell": "lstm"}),
+    ("a2c", Nested, {}),
+    ("ppo", "CartPole-v1", {"encoder": own_parts.Remembers}),
+    ("dqn", TAXI, {"action_mask": True}),
+    ("ddpg", "Pendulum-v1", {"noise": "ornstein-uhlenbeck"}),
+    ("dpo", "Pendulum-v1", {}),
+]
+
+
+def trained(algorithm, env, settings):
+    """A run, and one greedy episode of it from a batcher."""
+    folder = train(algorithm, env, steps=150, **settings)
+    own = {"info_keys": ["action_mask"] * (env == TAXI), "max_episode_steps": 12, "n_workers": 0}
+    with EpisodeBatcher(load_agent(folder), env, **own) as batcher:
+        return folder, batcher.collect(1, {"stochastic": False}, seeds=[5])
+
+
+@pytest.mark.parametrize(("algorithm", "env", "settings"), CASES)
+def test_predict_takes_and_gives_what_the_environment_does(algorithm, env, settings):
+    folder, episode = trained(algorithm, env, settings)
+    policy, env = load_policy(folder), gym.make(env) if isinstance(env, str) else env()
+    (observation, info), state, reward = env.reset(seed=5), None, 0.0
+    for t in range(episode.n_timesteps()):
+        action, state = policy.predict(observation, state, info=info, reward=reward)
+        assert action in env.action_space
+        for key in flatten_space(env.action_space, "action"):
+            part = action[key[7:]] if "/" in key else action
+            close(episode.get(f"_last_{key}", episode[key])[0, t], part)
+        observation, reward, _, _, info = env.step(action)
+
+
+def test_predict_samples_when_asked_and_names_what_is_missing():
+    policy = load_policy(train("ppo", TAXI, steps=1, action_mask=True))
+    observation, info = gym.make(TAXI).reset(seed=0)
+    actions = {policy.predict(observation, deterministic=False, info=info)[0] for _ in range(60)}
+    assert actions == set(np.flatnonzero(info["action_mask"]))
+    with pytest.raises(ValueError, match="info=info"):
+        policy.predict(observation)
+    with pytest.raises(ValueError, match=r'"frame" has shape \[2\].*Give one observation'):
+        policy.predict([0, 1], info=info)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize(("algorithm", "env", "settings"), CASES)
+def test_onnx_runtime_alone_plays_the_exported_file(algorithm, env, settings):
+    folder, episode = trained(algorithm, env, settings)
+    file = export_policy(folder)
+    assert b".py" not in file.read_bytes()
+    session = onnx_runtime.load().InferenceSession(file)
+    inputs, outputs = session.get_inputs(), [each.name for each in session.get_outputs()]
+    state = {
+        each.name: np.zeros((1, *each.shape[1:]), np.float32)
+        for each in inputs
+        if each.name.startswith("state/")
+    }
+    for t in range(episode.n_timesteps()):
+        feeds = {e.name: episode[e.name][:, t].numpy() for e in inputs if e.name not in state}
+        for name, result in zip(outputs, session.run(None, feeds | state), strict=True):
+            if name.startswith("action"):
+                close(episode.get(f"_last_{name}", episode[name])[:, t], result, 1e-4)
+            elif name.removeprefix("next_") in state:
+                state[name.removeprefix("next_")] = result
+
+
+def test_a_random_action_or_a_learned_first_state_is_not_exported():
+    agent, example = Recurrent(), {"frame": torch.zeros(2, 4), "reward": torch.zeros(2)}
+    example |= {"last_action": torch.zeros(2).long(), "episode_start": torch.ones(2).bool()}
+    with pytest.raises(ValueError, match="not all zeros"):
+        to_onnx(agent, example)
+    agent.start.data.zero_()
+    with pytest.raises(ValueError, match='"action" is random'):
+        to_onnx(agent, example)
