@@ -53,7 +53,11 @@ class ActorCritic(Agent):
         super().__init__()
         if cell not in (None, "gru", "lstm"):
             raise ValueError(f'cell is {cell!r}. Give "gru", "lstm", or None for no memory.')
-        self.arguments = {"hidden_size": hidden_size, "cell": cell, "critic": critic}
+        self.arguments: dict[str, Any] = {
+            "hidden_size": hidden_size,
+            "cell": cell,
+            "critic": critic,
+        }
         self.arguments |= {"net_arch": net_arch, "share_encoder": share_encoder}
         widths = [hidden_size] * 2 if net_arch is None else net_arch
         make_encoder = encoder or Encoders

@@ -26,7 +26,7 @@ def _json(word: str) -> Any:
 
 def _wrappers(words: list[str]) -> list[Any]:
     """Each word is a name or a JSON pair. A single word may also be the whole JSON list."""
-    entries = [_json(word) if word.startswith("[") else word for word in words]
+    entries: list[Any] = [_json(word) if word.startswith("[") else word for word in words]
     whole = len(entries) == 1 and isinstance(entries[0], list) and not _is_pair(entries[0])
     return entries[0] if whole else entries
 
@@ -59,7 +59,7 @@ def checked_keywords(setting: str, value: Any) -> dict[str, Any]:
 def checked_wrappers(setting: str, value: Any) -> tuple[tuple[Any, dict[str, Any]], ...]:
     """Each wrapper with its keyword arguments."""
     entries = value if isinstance(value, list | tuple) and not _is_pair(value) else [value]
-    pairs = [entry if _is_pair(entry) else (entry, {}) for entry in entries]
+    pairs: list[Any] = [entry if _is_pair(entry) else (entry, {}) for entry in entries]
     for wrapper, _ in pairs:
         if not (isinstance(wrapper, str) or callable(wrapper)):
             raise ValueError(

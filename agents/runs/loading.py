@@ -16,11 +16,20 @@ from .task import Task
 
 Checkpoint = Literal["last", "best"]
 
-_AGENTS = {
+_AGENTS: dict[str, Any] = {
     agent.__name__: agent for agent in (ActorCritic, QAgent, DeterministicAgent, DistillationAgent)
 }
 _PARTS = ("env", "encoder", "wrappers", "train_wrappers")
-_TASK = ("env", "encoder", "wrappers", "env_kwargs", "vector", "info_keys", "action_mask")
+_TASK = (
+    "env",
+    "encoder",
+    "wrappers",
+    "env_kwargs",
+    "vector",
+    "info_keys",
+    "action_mask",
+    "max_episode_steps",
+)
 
 
 def load_agent(
@@ -44,24 +53,39 @@ def load_run(
     """The agent of a run, and its task without the wrappers that are for training alone."""
     if checkpoint not in ("last", "best"):
         raise ValueError(f'checkpoint is {checkpoint!r}. Give "last" or "best".')
-    settings = with_parts(read_config(folder), parts) | {"train_wrappers": []}
+    settings, file = with_parts(read_config(folder), parts), Path(folder, f"{checkpoint}.pt")
+    saved = load_checkpoint(file)
+    settings["train_wrappers"] = []
+    if saved["format_version"] < 3:
+        del settings["algorithm"]  # which was a label then, and no module's name
     if not trust:
         require_trusted(settings, Path(folder))
-    algorithm, file = settings.pop("algorithm"), Path(folder, f"{checkpoint}.pt")
-    saved = load_checkpoint(file)
+    module = _own_algorithm(settings.pop("algorithm", None))
     with torch.random.fork_rng(devices=[]):
-        if algorithm in BUILT_IN:
-            used = {key: settings[key] for key in (*_TASK, "max_episode_steps") if key in settings}
-            task = Task(TrainingConfig.from_dict(used))
-            own = {"encoder": task.network_settings()["encoder"]}
-            agent = _AGENTS[saved["agent_class"]](*task.spaces, **saved["agent_arguments"], **own)
-        else:  # only the user's own algorithm knows how its agent is built
-            module = algorithm_module(algorithm)
+        if module:  # only the user's own algorithm knows how its agent is built
             config = module.Config.from_dict(settings | {"device": "cpu"})
             task = Task(config)
             agent = module.Learner(config, task).agent
+        elif saved["agent_class"] in _AGENTS:
+            task = Task(TrainingConfig.from_dict({k: settings[k] for k in _TASK if k in settings}))
+            arguments = saved["agent_arguments"] | {"encoder": task.network_settings()["encoder"]}
+            agent = _AGENTS[saved["agent_class"]](*task.spaces, **arguments)
+        else:
+            raise ValueError(
+                f"{file} holds a {saved['agent_class']}, which is no agent of batchers. Run from "
+                "the folder that holds its algorithm's module. Or build the agent, and give its "
+                'load_state_dict the "agent" entry of torch.load(file).'
+            )
     load_part(agent, saved["agent"], file)
     return agent, task
+
+
+def _own_algorithm(name: str | None) -> Any:
+    """The user's module of this name, if there is one. An algorithm from a notebook has none."""
+    try:
+        return None if name is None or name in BUILT_IN else algorithm_module(name)
+    except ValueError:
+        return None
 
 
 def with_parts(settings: dict[str, Any], parts: dict[str, Any]) -> dict[str, Any]:

@@ -176,7 +176,7 @@ class Run:
         }
 
     def _evaluation_batcher(self) -> EpisodeBatcher:
-        settings = self._batcher_settings("evaluation") | {
+        settings: dict[str, Any] = self._batcher_settings("evaluation") | {
             "n_envs": min(self._config.eval_episodes, 16),
             "n_workers": min(self._config.n_workers, 1),
             "compile": False,  # it plays too few steps to pay for an export of its own

@@ -7,7 +7,7 @@ import numpy as np
 
 def generators_of(core: Any) -> dict[str, Any]:
     """The states, as plain values, for `core`: an environment without its wrappers."""
-    states = {}
+    states: dict[str, Any] = {}
     if isinstance(generator := core.np_random, np.random.Generator):
         states["np_random"] = generator.bit_generator.state
     if _is_atari(core):  # whose sticky actions have a generator of their own, in the emulator
@@ -20,8 +20,8 @@ def set_generators(core: Any, states: dict[str, Any]) -> None:
     if "np_random" in states:
         core.np_random.bit_generator.state = states["np_random"]
     if "ale" in states:
-        emulator = core.ale.cloneState(include_rng=True)
-        core.ale.restoreState(type(emulator)(emulator, states["ale"].tobytes()))
+        kind = type(core.ale.cloneState())
+        core.ale.restoreState(kind(states["ale"].tobytes()))
 
 
 def fingerprint(core: Any) -> str:

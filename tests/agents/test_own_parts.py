@@ -124,7 +124,7 @@ def test_a_wrong_part_is_named_before_any_folder_is_made(words, message, capsys,
     ],
 )
 def test_a_run_folder_brings_no_code(change, message, tmp_path, monkeypatch):
-    folder = shutil.copytree(ROOT / "tests/samples/run-v2", tmp_path / "run")
+    folder = shutil.copytree(ROOT / "tests/samples/run-v3", tmp_path / "run")
     monkeypatch.syspath_prepend(tmp_path)
     (folder / "brought.py").write_text("open('called', 'w')")
     file = folder / "config.json"
