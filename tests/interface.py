@@ -7,6 +7,7 @@ lists what has been added since in `interface_added.txt`.
 import ast
 import contextlib
 import dataclasses
+import functools
 import importlib
 import inspect
 import io
@@ -53,7 +54,7 @@ def names():
             if inspect.isclass(value):
                 yield from members(path, value)
             else:
-                yield path + (signature(value) if callable(value) else "")
+                yield path + (signature(value) if inspect.isroutine(value) else "")
 
 
 def members(path, kind):
@@ -68,7 +69,7 @@ def members(path, kind):
     for owner in kind.__mro__:
         if owner is kind or owner.__name__ == "Batcher":  # other bases have lines of their own
             for name, value in vars(owner).items():
-                if isinstance(value, property) and not name.startswith("_"):
+                if isinstance(value, property | functools.cached_property) and not name.startswith("_"):
                     yield f"{path}.{name}"
                 elif inspect.isroutine(value) and not name.startswith("_"):
                     yield f"{path}.{name}{signature(getattr(kind, name))}"

@@ -43,6 +43,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
         ("popgym", "popgym:popgym-BattleshipEasy-v0", 0),
     ],
 )
+@pytest.mark.course
 def test_training_runs_and_stored_actions_give_the_stored_steps(
     tmp_path, monkeypatch, package, env, n_workers
 ):

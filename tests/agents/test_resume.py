@@ -157,6 +157,7 @@ def test_a_finished_run_stays_as_it_is(tmp_path, capsys):
 
 
 @posix
+@pytest.mark.course
 def test_a_run_that_is_killed_again_and_again_ends_as_one_that_was_not(tmp_path):
     # Each child dies in its n-th write of any kind, after the write has begun.
     code = """
