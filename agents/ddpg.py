@@ -179,5 +179,7 @@ def train(
             batch = batcher.get()
             learner.store(batch)
             batcher.update(learner.actor.state_dict())
-            run.record(batch, **metrics, policy_lag=1)  # the actors lacked this round of updates
+            # The batch is learned from in the next round, which starts from the weights just sent.
+            lag = batcher.policy_version - batch.info["policy_version"][0]
+            run.record(batch, **metrics, policy_lag=lag)
     return run.folder

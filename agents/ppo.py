@@ -7,6 +7,7 @@ Several epochs of minibatch steps on each batch of segments. With r = π(a|s) / 
 The advantage A and the critic's target y come from GAE, once per batch, with the old weights.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -118,25 +119,36 @@ def with_targets(
     return batch if config.recurrent else batch.valid_steps()
 
 
-def losses(agent: ActorCritic, part: DictTensor, clip_range: float) -> dict[str, Tensor]:
-    """The three terms of the loss before their weights, and how far the policy has moved.
-
-    `part` is some rows of what `with_targets` returned.
-    """
+def outputs(agent: ActorCritic, part: DictTensor) -> tuple[Mapping[str, Tensor], Tensor | None]:
+    """The agent's outputs for some rows of what `with_targets` returned, and the rows' mask."""
     if isinstance(part, TemporalDictTensor):
-        out, mask = dict(replay(agent, part)), part.mask()
-    else:
-        out, mask = agent.policy_and_values(part), None
-    log_prob, old_log_prob = agent.log_prob(out, part), part["old_log_prob"]
-    ratio = (log_prob.detach() - old_log_prob).exp()
+        return replay(agent, part), part.mask()
+    return agent.policy_and_values(part), None
+
+
+def losses(agent: ActorCritic, part: DictTensor, clip_range: float) -> dict[str, Tensor]:
+    """The three terms of the loss, before their weights."""
+    out, mask = outputs(agent, part)
+    log_prob = agent.log_prob(out, part)
     return {
         "policy_loss": clipped_policy_loss(
-            log_prob, old_log_prob, part["advantage"], mask, clip_range=clip_range
+            log_prob, part["old_log_prob"], part["advantage"], mask, clip_range=clip_range
         ),
         "value_loss": value_loss(out["value"], part["target"], mask),
         "entropy_loss": entropy_loss(agent.entropy(out), mask),
-        "approx_kl": masked_mean((log_prob.detach() - old_log_prob) ** 2, mask) / 2,
-        "clip_fraction": masked_mean(((ratio - 1).abs() > clip_range).float(), mask),
+    }
+
+
+@torch.no_grad()
+def diagnostics(agent: ActorCritic, data: DictTensor, clip_range: float) -> dict[str, Tensor]:
+    """For the log: the losses, how far the policy has moved, and how good the critic was before."""
+    out, mask = outputs(agent, data)
+    log_ratio = agent.log_prob(out, data) - data["old_log_prob"]
+    steps = data.valid_steps() if isinstance(data, TemporalDictTensor) else data
+    return losses(agent, data, clip_range) | {
+        "approx_kl": masked_mean(log_ratio**2, mask) / 2,
+        "clip_fraction": masked_mean(((log_ratio.exp() - 1).abs() > clip_range).float(), mask),
+        "explained_variance": explained_variance(steps["old_value"], steps["target"]),
     }
 
 
@@ -177,11 +189,8 @@ class Learner(BaseLearner):
                 loss = loss + config.ent_coef * terms["entropy_loss"]
             gradient_step(self.optimizer, loss, config.max_grad_norm)
 
-        # The losses once more, for the log. That must not use up random numbers.
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            terms = losses(agent, data, clip_range)
-        steps = data.valid_steps() if isinstance(data, TemporalDictTensor) else data
-        terms["explained_variance"] = explained_variance(steps["old_value"], steps["target"])
+        with torch.random.fork_rng(devices=[]):  # logging must not use up random numbers
+            terms = diagnostics(agent, data, clip_range)
         agent.observe(batch)
         return {**terms, "learning_rate": learning_rate, "clip_range": clip_range}
 

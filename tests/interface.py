@@ -69,7 +69,9 @@ def members(path, kind):
     for owner in kind.__mro__:
         if owner is kind or owner.__name__ == "Batcher":  # other bases have lines of their own
             for name, value in vars(owner).items():
-                if isinstance(value, property | functools.cached_property) and not name.startswith("_"):
+                if isinstance(value, property | functools.cached_property) and not name.startswith(
+                    "_"
+                ):
                     yield f"{path}.{name}"
                 elif inspect.isroutine(value) and not name.startswith("_"):
                     yield f"{path}.{name}{signature(getattr(kind, name))}"

@@ -125,7 +125,7 @@ class _Greedy(Agent):
         return self.agent.initial_state(greedy, n)
 
     def forward(self, state: DictTensor, observation: DictTensor, agent_info: DictTensor) -> Any:
-        greedy = DictTensor({"stochastic": torch.zeros_like(observation["episode_start"])})
+        greedy = DictTensor({"stochastic": torch.zeros(observation.n_elems(), dtype=torch.bool)})
         output, next_state = self.agent(state, observation, greedy)
         return _within_bounds(self.action_space, output), next_state
 

@@ -7,7 +7,7 @@ from typing import Any
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.vector import AutoresetMode as Mode
 
-__all__ = ["Mode", "autoreset_mode", "resets_partly"]
+__all__ = ["Mode", "ale_is_recent", "autoreset_mode", "resets_partly"]
 
 
 def autoreset_mode(env: Any) -> Mode:
@@ -37,6 +37,9 @@ def resets_partly(env: Any) -> bool:
     """
     if autoreset_mode(env) is Mode.DISABLED or type(env) in (SyncVectorEnv, AsyncVectorEnv):
         return True
-    if type(env).__module__ == "ale_py.vector_env":  # 0.12.1 is the oldest that was tried
-        return [*map(int, re.findall(r"\d+", sys.modules["ale_py"].__version__))] >= [0, 12, 1]
-    return False
+    return type(env).__module__ == "ale_py.vector_env" and ale_is_recent()
+
+
+def ale_is_recent() -> bool:
+    """Whether the ale-py that is imported is at least 0.12.1, the oldest that was tried."""
+    return [*map(int, re.findall(r"\d+", sys.modules["ale_py"].__version__))] >= [0, 12, 1]

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from .autoreset import ale_is_recent
+
 
 def generators_of(core: Any) -> dict[str, Any]:
     """The states, as plain values, for `core`: an environment without its wrappers."""
@@ -30,4 +32,4 @@ def fingerprint(core: Any) -> str:
 
 
 def _is_atari(core: Any) -> bool:
-    return type(core).__module__ == "ale_py.env"
+    return type(core).__module__ == "ale_py.env" and ale_is_recent()

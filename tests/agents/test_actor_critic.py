@@ -69,7 +69,7 @@ def test_a_shuffled_minibatch_of_rows_replays_the_policy_that_acted(cell):
         _, batch = batcher.collect(), batcher.collect()
     data = ppo.with_targets(agent, batch, batch["_reward"], ppo.Config("", recurrent=True))
     close(data["old_log_prob"], agent.log_prob(batch, batch))
-    close(ppo.losses(agent, data[torch.tensor([2, 0])], 0.2)["approx_kl"], 0, 1e-10)
+    close(ppo.diagnostics(agent, data[torch.tensor([2, 0])], 0.2)["approx_kl"], 0, 1e-10)
 
 
 @pytest.mark.parametrize("algorithm", [a2c, reinforce, ppo])

@@ -128,7 +128,7 @@ def test_the_buffer_holds_raw_steps_whose_successors_are_of_the_same_episode(alg
 def test_ddpg_updates_at_the_stated_ratio_with_actors_that_are_one_round_behind():
     metrics = read_runs(train("ddpg", "tests/Aim-v0", steps=240)).groupby("name")["value"]
     assert metrics.get_group("train/updates").tolist() == [0, 0, 0, 12, 24]
-    assert metrics.get_group("train/policy_lag").tolist() == [0, 1, 1, 1, 1]
+    assert metrics.get_group("train/policy_lag").tolist() == [1, 1, 1, 1, 1]
 
 
 @pytest.mark.parametrize("anneal", ["nothing", "both"])

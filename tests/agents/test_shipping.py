@@ -78,6 +78,7 @@ def test_onnx_runtime_alone_plays_the_exported_file(algorithm, env, settings):
     assert b".py" not in file.read_bytes()
     session = onnx_runtime.load().InferenceSession(file)
     inputs, outputs = session.get_inputs(), [each.name for each in session.get_outputs()]
+    assert "episode_start" not in [each.name for each in inputs]  # which none of them reads
     state = {
         each.name: np.zeros((1, *each.shape[1:]), np.float32)
         for each in inputs

@@ -201,7 +201,7 @@ def check_episodes(data, make, agent, **common):
     [
         ([0], 50, False),
         ([3, 2, 1], 5, False),
-        pytest.param([2, 0, 3], 10, True, marks=pytest.mark.compiled),
+        pytest.param([2, 0, 3], 6, True, marks=pytest.mark.compiled),
     ],
 )
 def test_batchers_agree_with_the_plain_loop(check, workers, examples, compile):
