@@ -41,7 +41,7 @@ class Categorical:
 
     def __init__(self, *, logits: Tensor, action_mask: Tensor | None = None) -> None:
         if action_mask is not None:
-            logits = logits.masked_fill(action_mask == 0, torch.finfo(logits.dtype).min)
+            logits = logits.masked_fill(~action_mask.bool(), torch.finfo(logits.dtype).min)
         self.logits = logits
         self._action_mask = action_mask
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import torch
-from onnxscript import optimizer
+from onnxscript import ir, optimizer
 from torch import Tensor
 
 from ...agent import Agent
@@ -54,11 +54,22 @@ def standalone(agent: Agent, observation: Mapping[str, Tensor]) -> bytes:
         outputs = [name.removeprefix("output/") for name in expected]
         model = export.translate(step.agent, program, names, outputs)
     optimizer.optimize(model)
-    for unused in [value for value in model.graph.inputs if not value.uses()]:
-        model.graph.inputs.remove(unused)
+    _drop_unread_inputs(model.graph)
     for node in model.graph.all_nodes():
         node.metadata_props.clear()  # which holds the paths of the exporting machine's files
     return export.as_bytes(model)
+
+
+def _drop_unread_inputs(graph: ir.Graph) -> None:
+    """Torch takes the number of rows from any input, even one whose values are never read."""
+
+    def counts_rows(node: ir.Node) -> bool:
+        return node.op_type == "Shape" and node.attributes.get_int("end") == 1
+
+    read = [value for value in graph.inputs if not all(map(counts_rows, value.consumers()))]
+    for value in [value for value in graph.inputs if read and value not in read]:
+        value.replace_all_uses_with(read[0])
+        graph.inputs.remove(value)
 
 
 def _refuse_noise(step: _WithoutNoise, inputs: Tensors, expected: Tensors) -> None:
