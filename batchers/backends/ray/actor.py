@@ -1,5 +1,6 @@
 """A worker as a Ray actor: the workers' side of `backend.py`."""
 
+import copy
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -64,7 +65,7 @@ class RolloutActor:
             return self._failure
         assert self._worker is not None
         try:
-            return self._worker.answer(call), {}
+            return self._worker.answer(copy.deepcopy(call)), {}  # Ray's arrays are read-only
         except BaseException as error:
             return self._fail(error)
 
