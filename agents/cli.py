@@ -1,8 +1,10 @@
 """The `batchers` command."""
 
 import argparse
+import atexit
 import dataclasses
 import functools
+import gc
 import json as json_module
 import os
 import sys
@@ -213,6 +215,11 @@ def export(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status. Bad input gets a message, not a traceback."""
+    if arguments is None:  # the process is ours
+        # Torch and its exporter load millions of objects that stay. Looking through them for
+        # garbage, while they load and again at exit, would take seconds.
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
     if os.getcwd() not in sys.path:  # for an id such as my_module:MyEnv-v0
         sys.path.append(os.getcwd())
     try:

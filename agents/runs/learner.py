@@ -18,8 +18,8 @@ class BaseLearner:
     Anything else that changes during a run, such as a counter, belongs in a module's buffer.
 
     Attributes:
-        agent: is evaluated, and is what `load_agent` gives.
-        actor: plays in the workers: `agent`, or a part of it that shares its weights.
+        agent: is saved, and is what `load_agent` gives.
+        actor: plays in training and evaluation: `agent`, or a part of it that shares its weights.
     """
 
     agent: Agent

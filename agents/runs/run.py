@@ -1,6 +1,7 @@
 """What every algorithm does besides learning: logs, evaluation, clips and checkpoints."""
 
 import contextlib
+import copy
 import math
 import time
 import warnings
@@ -182,7 +183,7 @@ class Run:
             "compile": False,  # it plays too few steps to pay for an export of its own
             "max_episode_steps": self.task.time_limit(otherwise=10_000),
         }
-        return EpisodeBatcher(self._learner.agent, self.task.env(training=False), **settings)
+        return EpisodeBatcher(self._learner.actor, self.task.env(training=False), **settings)
 
     def _log(self) -> None:
         self._write(self.step, self._metrics.row(self.step))
@@ -209,7 +210,8 @@ class Run:
         self._save_last()
         if self._evaluator and not self._evaluator.busy and self._evaluated < self.step:
             self._evaluated = self.step
-            self._evaluator.start(self._learner.agent.state_dict(), self.step)
+            self._candidate = copy.deepcopy(self._learner.agent.state_dict())  # for best.pt
+            self._evaluator.start(self._learner.actor.state_dict(), self.step)
 
     def _take_score(self, blocking: bool = False) -> None:
         """Log the evaluation that has finished, if one has."""
@@ -223,7 +225,7 @@ class Run:
         mean = self._shown["eval"] = score.episodes.last_step()["_episode_return"].mean().item()
         if mean >= self._best:
             self._best = mean
-            self._save("best.pt", step=score.step, agent=score.weights, mean_return=mean)
+            self._save("best.pt", step=score.step, agent=self._candidate, mean_return=mean)
         length = score.episodes.lengths.float().mean().item()
         self._write(score.step, {"eval/return": mean, "eval/length": length})
 
