@@ -144,6 +144,7 @@ BUSY = """
         ("SIGKILL all", launching.FORK),
     ],
 )
+@pytest.mark.course
 def test_no_worker_outlives_the_parent(tmp_path, ending, fork):
     shm = set(Path("/dev/shm").glob("*"))
     code = BUSY.format(fork=fork) + "    batcher.execute()\n"

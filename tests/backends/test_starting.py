@@ -39,6 +39,7 @@ def test_a_script_without_a_guard_with_its_own_ids_threads_and_start_method(tmp_
     assert output_of(tmp_path, code) == "[2, 2] 2\n[4, 4] 2\n"
 
 
+@pytest.mark.course
 def test_a_class_redefined_in_a_notebook_is_used(tmp_path):
     cell = """
 class Mine(Agent):
@@ -65,6 +66,7 @@ def test_a_module_loaded_from_a_path_by_a_thread_that_then_ends(tmp_path, monkey
 
 
 @linux
+@pytest.mark.course
 def test_open_batchers_share_a_fork_server_but_not_their_surroundings(tmp_path, monkeypatch):
     def env():
         import beside
@@ -103,6 +105,7 @@ def test_a_worker_collects_its_garbage_and_does_not_push_the_caller_off_its_core
 
 
 @posix
+@pytest.mark.course
 def test_the_way_of_macos_an_interpreter_per_worker_and_a_temporary_file(monkeypatch):
     monkeypatch.setattr(launching, "FORK", False)
     for name in ("memfd_create", "posix_fallocate"):

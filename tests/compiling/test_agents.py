@@ -146,6 +146,7 @@ def test_a_vector_environment(n_envs):
     require_alike(Recurrent(), env, n_workers=2, **settings)
 
 
+@slow
 def test_one_export_serves_every_worker_and_update_until_the_inputs_change(monkeypatch):
     exports, translate = [], export.translate
     monkeypatch.setattr(export, "translate", lambda *a: exports.append(0) or translate(*a))

@@ -202,6 +202,7 @@ def test_an_answer_that_fills_the_memory_is_stopped(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "ending", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.course)]
 )
+@pytest.mark.course
 def test_an_interrupted_command_leaves_no_process_and_no_results(tmp_path, ending):
     record, out = tmp_path / "pids", tmp_path / "out"
     files = {"ana.ipynb": notebook(starting_a_child(record, FOREVER))}

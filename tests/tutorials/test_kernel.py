@@ -55,6 +55,7 @@ def define_agent(client, pid, action):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="interrupts the kernel with a signal")
+@pytest.mark.course
 def test_a_students_session(tmp_path):
     """One kernel goes through everything, because starting one takes seconds."""
     with kernel(nbformat.v4.new_notebook(), tmp_path, allow_errors=True) as client:
