@@ -11,6 +11,7 @@ from batchers import read_runs
 
 from .config import INCIDENTAL
 from .folder import Folder, read_config
+from .names import BUILT_IN, algorithm_module
 
 Floats = NDArray[np.float64]
 
@@ -56,7 +57,7 @@ def interval(values: Floats, statistic: Callable[[Floats], Floats]) -> Floats:
 
 def by_setting(runs: list[str]) -> dict[str, list[str]]:
     """The runs by label: the algorithm, the environment, and whatever tells them apart."""
-    configs = {run: read_config(run) for run in runs if Path(run, "config.json").exists()}
+    configs = {run: _settings(run) for run in runs if Path(run, "config.json").exists()}
     groups: dict[str, list[str]] = {}
     for run in runs:
         label = run
@@ -68,3 +69,11 @@ def by_setting(runs: list[str]) -> dict[str, list[str]]:
             label = " ".join([*name, *(f"{key}={config[key]}" for key in differing)])
         groups.setdefault(label, []).append(run)
     return groups
+
+
+def _settings(run: str) -> dict[str, Any]:
+    """A run's settings, with the default for any that its release did not have yet."""
+    stored = read_config(run)
+    if stored["algorithm"] not in BUILT_IN:
+        return stored
+    return algorithm_module(stored["algorithm"]).Config("").to_dict() | stored

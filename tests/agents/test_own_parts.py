@@ -165,3 +165,10 @@ def test_seeds_go_under_one_folder_and_are_compared_by_setting(capsys):
     assert results == compare_runs("runs") and "'pay': 2" in results[0]["label"]
     assert [(r["iqm"], r["low"], r["high"]) for r in results] == [(12, 12, 12), (6, 6, 6)]
     assert interquartile_mean(torch.tensor([100.0, 1, 3, -50, 2, 6, 0, 9]).numpy()) == 3
+
+
+def test_a_run_of_an_earlier_release_is_compared_with_todays_as_one_setting():
+    shutil.copytree(ROOT / "tests/samples/run-v2", "runs/old")
+    assert main(["train", "--config", "runs/old/config.json", "--seed", "1"]) == 0
+    (result,) = compare_runs("runs")
+    assert (result["label"], len(result["runs"])) == ("dqn batchers/TwoArms-v0", 2)
