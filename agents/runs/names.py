@@ -89,7 +89,7 @@ def require_trusted(settings: Mapping[str, Any], folder: Path | None) -> None:
         folder: the run folder that it lies in, if any. No code may come from there.
     """
     for setting, name in _names(settings):
-        module = name.rpartition(":")[0] if ":" in name else name
+        module = name.partition(":")[0]  # as `resolve` splits it
         file = _file_of(module)
         if "__main__" in module.split("."):
             problem = "which is a program"

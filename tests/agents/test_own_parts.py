@@ -120,6 +120,7 @@ def test_a_wrong_part_is_named_before_any_folder_is_made(words, message, capsys,
         ({"encoder": "subprocess:Popen"}, "no function of your own"),
         ({"env": "run.brought:Own-v0"}, "inside the run folder"),
         ({"encoder": "run.brought:Net"}, "inside the run folder"),
+        ({"encoder": "run.brought:a:Net"}, "inside the run folder"),
         ({"algorithm": "run.brought"}, "inside the run folder"),
     ],
 )
