@@ -31,6 +31,7 @@ from ..worker.messages import (
     Setup,
     WorkerError,
 )
+from ..worker.sources import differences
 
 START_LIMIT = 600.0  # seconds for the workers to make their environments
 PATIENCE = 60.0  # seconds of waiting without a timeout, before a warning
@@ -96,9 +97,8 @@ class Dispatcher:
                 raise ValueError("The games differ in their possible_agents. Give all the same.")
         if first.compile:
             self._compiler.n_rows *= max(ready[0].n_players, 1)
-        return ready[0]._replace(
-            notices=[notice for message in ready.values() for notice in message.notices]
-        )
+        notices = [notice for message in ready.values() for notice in message.notices]
+        return ready[0]._replace(notices=[*notices, *differences(ready[0].sources)])
 
     @torch.inference_mode()
     def update(self, state_dict: Mapping[str, Tensor]) -> None:

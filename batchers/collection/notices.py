@@ -10,7 +10,6 @@ from gymnasium import spaces
 
 from ..data.temporal import TemporalDictTensor
 from ..worker.messages import Ready, Reply
-from ..worker.sources import differences
 
 
 class Notices:
@@ -25,7 +24,7 @@ class Notices:
         frames, self._actions = ready.spaces
         in_frame = isinstance(frames, spaces.Dict) and "action_mask" in frames.spaces
         self._mask_key = "action_mask" if "action_mask" in keys else "frame/action_mask" * in_frame
-        self._pass_on([*ready.notices, *differences(ready.sources)])
+        self._pass_on(ready.notices)
 
     def watch(self, replies: Iterable[Reply], batch: TemporalDictTensor) -> None:
         """Take note of one batch."""
