@@ -29,6 +29,23 @@ def test_scalars_reach_the_csv_and_tensorboard(tmp_path):
     assert scalars(tmp_path / "a", "loss") == [(1, 0.5), (7, 2)]
 
 
+@posix
+def test_linked_runs_are_read_once_and_loops_of_links_end(tmp_path):
+    for value, name in enumerate(["runs/b", "scratch/c", "scratch/sweep/d", "unrelated"]):
+        with Logger(tmp_path / name) as logger:
+            logger.add_scalar("x", value, 0)
+    links = {"runs/a": "runs/b", "runs/c": "scratch/c", "runs/latest": "runs/c"}
+    links |= {"runs/sweep": "scratch/sweep", "scratch/sweep/back": "runs", "runs/b/up": "."}
+    links |= {"runs/dangling": "nowhere", "runs/ping": "runs/pong", "runs/pong": "runs/ping"}
+    for link, target in links.items():
+        (tmp_path / link).symlink_to(tmp_path / target)
+    runs = tmp_path / "runs"
+    table = read_runs(runs, runs / "latest", tmp_path / "scratch/c")
+    assert table["run"].tolist() == [str(runs / name) for name in ("b", "c", "sweep/d")]
+    assert table["value"].tolist() == [0, 1, 2]
+    assert read_runs(runs / "a")["run"].tolist() == [str(runs / "a")]
+
+
 def test_names_stay_text(tmp_path):
     names = ["=1+1", "-x", "@a", "'quoted", 'a,"b"', "NA", "nan", "007", "récompense"]
     with Logger(tmp_path) as logger:

@@ -1,16 +1,39 @@
-"""Files that are only ever added to, in a folder that someone may rename meanwhile."""
+"""Finds log files, and appends to them in a folder that someone may rename meanwhile."""
 
 import contextlib
 import os
 import sys
 import weakref
+from collections import deque
 from pathlib import Path
 
 from ..interrupts import uninterrupted
 
 
+def find_files(folder: Path, name: str) -> list[Path]:
+    """The files called `name` in or below `folder`, in sorted order. Symbolic links are followed.
+
+    Each directory is visited once, by a path without a link if there is one. A link to a directory
+    that contains the link is a loop, and is not followed.
+    """
+    found, visited, roots = [], set(), deque([folder])
+    while roots:
+        for directory, children, files in os.walk(roots.popleft()):
+            path, real = Path(directory), Path(directory).resolve()
+            if real in visited:
+                children.clear()
+                continue
+            visited.add(real)
+            if name in files:
+                found.append(path / name)
+            children.sort()
+            links = (path / child for child in children if (path / child).is_symlink())
+            roots.extend(link for link in links if not real.is_relative_to(link.resolve()))
+    return sorted(found)
+
+
 class Folder:
-    """Knows a folder by what it is, so that another one that takes its name is never written to."""
+    """Tracks a directory by its inode, so that another that takes its name is never written to."""
 
     def __init__(self, path: Path) -> None:
         self._names, self._identity = [path, path.resolve()], path.stat()

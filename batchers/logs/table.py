@@ -8,6 +8,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .files import find_files
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -20,6 +22,8 @@ Row = tuple[int, str, float, float]
 def read_runs(*folders: str | os.PathLike[str]) -> pd.DataFrame:
     """The metrics of every run in or below `folders`, even of one that is still going.
 
+    Symbolic links are followed, and a run that several paths lead to is read once.
+
     Returns:
         The columns `run` (its folder), `step`, `name`, `value` and `wall_time` (Unix seconds).
     """
@@ -29,13 +33,14 @@ def read_runs(*folders: str | os.PathLike[str]) -> pd.DataFrame:
         raise ValueError("read_runs got no folder. Give the folder of a run, or one above it.")
     files: dict[Path, Path] = {}
     for folder in folders:
-        found = sorted(Path(folder).rglob("metrics.csv"))
+        found = find_files(Path(folder), "metrics.csv")
         if not found:
             raise FileNotFoundError(
                 f"{folder} is no run: there is no metrics.csv in or below it. "
                 "Give the folder that a training run or a Logger wrote."
             )
-        files |= {file.resolve(): file for file in found}
+        for file in found:
+            files.setdefault(file.resolve(), file)
     rows = [
         (str(file.parent), step, name.removeprefix("'"), value, wall_time)
         for file in files.values()
