@@ -15,7 +15,7 @@ from ..data.arrays import Array
 from ..memory import require_memory
 
 _BLOCK = 2**22  # bytes of images that are allocated, and later freed, together
-_RECENT = 4096  # how many of the latest images are recognised, at least
+_RECENT = 4096  # how many of the latest images are recognised, if the buffer has as many items
 
 
 class Stacks:
@@ -35,14 +35,18 @@ class Stacks:
         self._last_use: dict[int, int] = {}  # by block: the newest item that has an image in it
         self._checksums: dict[int, int] = {}  # of full blocks, which never change
         self._count = 0
-        self._recent: dict[bytes, int] = {}  # an image's number, by its bytes
+        self._recent: dict[int, int] = {}  # an image's number, by the hash of its bytes
         self._tails: dict[int, None] = {}  # hashes of recent stacks without their oldest image
         self._judged = self._unstacked = 0  # items so far, and those that continued no stack
 
     def cut(self, columns: list[Array]) -> list[list[list[bytes]]]:
         """For each item, each column's images. Raises if they are no stacks, and stores nothing."""
         arrays = [np.moveaxis(column, self._axis, 1) for column in columns]
-        items = [[[i.tobytes() for i in s] for s in item] for item in zip(*arrays, strict=True)]
+        distinct: dict[bytes, bytes] = {}  # so that all stacks share one copy of an image
+        items = [
+            [[distinct.setdefault(image := i.tobytes(), image) for i in stack] for stack in item]
+            for item in zip(*arrays, strict=True)
+        ]
         tails = dict.fromkeys(hash(tuple(stack[1:])) for item in items for stack in item)
 
         def continues(stack: list[bytes]) -> bool:
@@ -71,10 +75,14 @@ class Stacks:
 
         Images that only the items before `oldest` had are freed.
         """
-        before = self._count
-        numbers = np.array([[[self._number(i) for i in s] for s in item] for item in items])
+        # An older image is stored anew, or each one that recurs would keep its whole block alive.
+        window = min(_RECENT, newest + 1 - oldest) + 2 * len(items)
+        distinct = dict.fromkeys(image for item in items for stack in item for image in stack)
+        since = self._count - window
+        number_of = {image: self._number(image, since) for image in distinct}
+        numbers = np.array([[[number_of[i] for i in stack] for stack in item] for item in items])
         self._last_use |= dict.fromkeys(np.unique(numbers // self._per_block).tolist(), newest)
-        _forget_oldest(self._recent, _RECENT + 2 * (self._count - before))
+        _forget_oldest(self._recent, window + len(distinct))
         filling = self._count // self._per_block
         for block, last_use in list(self._last_use.items()):
             if last_use < oldest and block != filling:
@@ -116,18 +124,22 @@ class Stacks:
             if zlib.crc32(self._blocks[block].data) != state["checksums"][block]:
                 raise ValueError("The saved replay buffer is damaged. Restore it from a copy.")
 
-    def _number(self, image: bytes) -> int:
-        number = self._recent.get(image)
-        if number is None or number // self._per_block not in self._blocks:
-            block, place = divmod(self._count, self._per_block)
-            if block not in self._blocks:
-                require_memory(_BLOCK, "A replay buffer's next images", "Lower its capacity.")
-                shape = (self._per_block, *self._image.shape)
-                self._blocks[block] = np.zeros(shape, self._image.dtype)
-            self._blocks[block][place].reshape(-1)[:] = np.frombuffer(image, self._image.dtype)
-            number = self._recent[image] = self._count
-            self._count += 1
-        return number
+    def _number(self, image: bytes, since: int) -> int:
+        """The number of `image`, which is stored unless it has a number from `since` on."""
+        number = self._recent.get(hash(image), -1)
+        block, place = divmod(number, self._per_block)
+        is_held = number >= since and block in self._blocks
+        if is_held and self._blocks[block][place].tobytes() == image:  # hashes may collide
+            return number
+        block, place = divmod(self._count, self._per_block)
+        if block not in self._blocks:
+            require_memory(_BLOCK, "A replay buffer's next images", "Lower its capacity.")
+            self._blocks[block] = np.zeros((self._per_block, *self._image.shape), self._image.dtype)
+        self._blocks[block][place].reshape(-1)[:] = np.frombuffer(image, self._image.dtype)
+        self._recent.pop(hash(image), None)  # so that it is the last to be forgotten
+        self._recent[hash(image)] = self._count
+        self._count += 1
+        return self._count - 1
 
 
 def _forget_oldest(table: dict[Any, Any], keep: int) -> None:

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -70,6 +72,37 @@ def test_an_image_is_stored_once_and_freed_with_its_last_transition(monkeypatch,
     for items in transitions(120, n, seed=6):
         buffer.add(items)
     assert 500 < stored_images(buffer) < 750
+
+
+def test_large_images_take_the_memory_of_one_per_item():
+    screens = torch.randint(256, (608, 210, 160, 3), dtype=torch.uint8)  # as Atari's: 0.1 MB each
+    frames = screens.unfold(0, 4, 1).movedim(-1, 1)
+    buffer = ReplayBuffer(200, frame_stack=4)
+    tracemalloc.start()
+    try:
+        for t in range(0, 600, 20):
+            buffer.add({"frame": frames[t : t + 20], "_frame": frames[t + 1 : t + 21]})
+        held, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 20e6 < held < 30e6 and peak < 35e6
+
+
+def test_images_that_recur_do_not_keep_old_blocks_alive(monkeypatch):
+    monkeypatch.setattr(stacks, "_BLOCK", 50 * 16)
+    buffer = ReplayBuffer(100, frame_stack=2)
+    for t in range(50, 2000, 50):  # the first image of every earlier block comes again
+        screens = torch.tensor([*range(0, t, 50), *range(t, t + 50)]).repeat(2, 1).T
+        buffer.add({"frame": screens[:, None].expand(-1, 2, -1)})
+    assert stored_images(buffer) <= 600
+
+
+def test_images_whose_hashes_collide_are_told_apart(monkeypatch):
+    monkeypatch.setattr(stacks, "hash", lambda _: 0, raising=False)
+    plain, buffer = ReplayBuffer(50, seed=0), ReplayBuffer(50, seed=0, frame_stack=4)
+    for items in transitions(5):
+        plain.add(items), buffer.add(items)
+    assert plain.sample(50) == buffer.sample(50)
 
 
 def test_frames_that_are_no_stack_are_refused_and_nothing_is_stored():
