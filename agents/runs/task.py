@@ -174,11 +174,12 @@ class Task:
         return batch.select(key for key in batch if {key, key.partition("/")[0]} & kept)
 
     def capacity(self, buffer_size: int, n_steps: int) -> int:
-        """That of a replay buffer: `buffer_size`, or less if the whole run has fewer steps.
+        """The capacity of a replay buffer: `buffer_size`.
 
-        `n_steps` is `n_envs * n_timesteps`, by which the last batch may go over.
+        A buffer that is given this number starts with room for the run's steps, if they are fewer,
+        and grows from there. `n_steps` is `n_envs * n_timesteps`, the last batch's excess.
         """
-        return min(buffer_size, self._config.steps + n_steps * max(self.n_players, 1))
+        return _Capacity(buffer_size, self._config.steps + n_steps * max(self.n_players, 1))
 
     def learned_from(self, batch: TemporalDictTensor) -> list[str]:
         """The keys of `batch` that must be finite. A user's own encoder may take any frame."""
@@ -293,6 +294,24 @@ def _vector_of(make: Callable[..., Any], keywords: dict[str, Any], wrappers: Wra
         return wrapped(functools.partial(make, n, **seed), keywords, wrappers)
 
     return VectorEnvs(make_wrapped)
+
+
+class _Capacity(int):
+    """A capacity, with the `expected` number of items, which must fit in memory from the start."""
+
+    expected: int
+
+    def __new__(cls, capacity: int, expected: int) -> "_Capacity":
+        self = super().__new__(cls, capacity)
+        self.expected = expected
+        return self
+
+    def __getnewargs__(self) -> tuple[int, int]:  # type: ignore[override]
+        return int(self), self.expected
+
+    def __floordiv__(self, n: int) -> "_Capacity":
+        """The same in rows of n steps."""
+        return _Capacity(int(self) // n, self.expected // n)
 
 
 class _Seen(Exception):

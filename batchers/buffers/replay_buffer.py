@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.arrays import Arrays
+from ..data.arrays import Array, Arrays
 from ..data.dict_tensor import DictTensor, unchecked
 from ..data.schema import family
 from ..data.temporal import TemporalDictTensor
@@ -18,7 +18,10 @@ from ..validation import fraction, whole_number
 from .stacks import Stacks
 from .sum_tree import SumTree
 
-FORMAT_VERSION = 2  # of `state_dict`. Without `frame_stack` it is still 1
+# Of `state_dict`, which is written in the lowest version that can hold it. Version 2 added
+# "stacks", and version 3 what a buffer needs once its capacity has grown.
+FORMAT_VERSION = 3
+_CHUNK = 2**24  # bytes of a saved buffer that are copied at a time
 
 
 class ReplayBuffer:
@@ -26,6 +29,8 @@ class ReplayBuffer:
 
     With `alpha` above 0 it is prioritized (Schaul et al., 2016): item i is drawn with a probability
     P_i in proportion to (|error_i| + 1e-6)^alpha. A new item gets the largest priority so far.
+
+    It takes memory as it fills. The first `add` raises if the full buffer would not fit.
 
     Args:
         capacity: the most items that it holds. `len` is how many it holds now.
@@ -48,16 +53,20 @@ class ReplayBuffer:
         )
         self._stacks: dict[str, Stacks] = {}  # for their keys, the arrays hold images' numbers
         self.capacity = whole_number("capacity", capacity, 1)
+        # The length of the arrays, which grow up to `capacity`. A capacity from `Task.capacity`
+        # also says how many items the run expects, so that a short run needs less free memory.
+        self._allocated = min(self.capacity, max(1, getattr(capacity, "expected", self.capacity)))
         self.alpha = fraction("alpha", alpha)
         self._random = np.random.default_rng(seed)
         self._arrays: Arrays = {}
         self._like: Arrays = {}  # each key as it is added, without any row
-        self._added = 0  # the items ever added. The one numbered i lies at i % capacity
+        self._added = 0  # the items ever added, which are numbered from 0
+        self._offset = 0  # item i lies at (i - offset) % capacity
         self._tree: SumTree | None = None
         self._largest = 1.0
 
     def __len__(self) -> int:
-        return min(self._added, self.capacity)
+        return min(self._added - self._offset, self.capacity)
 
     def add(self, items: Mapping[str, Tensor]) -> None:
         """Copy in `items` `[n, ...]`, which have the same keys, shapes and dtypes every time."""
@@ -78,7 +87,9 @@ class ReplayBuffer:
                     f'For "{key}", the items have {given}, but the buffer has {held}. '
                     "Add the same keys, shapes and dtypes every time."
                 )
-        places = np.arange(self._added, self._added + n)[-self.capacity :] % self.capacity
+        if (needed := min(len(self) + n, self.capacity)) > self._allocated:
+            self._grow(min(max(needed, 2 * self._allocated), self.capacity), self.capacity)
+        places = self._places(np.arange(self._added, self._added + n)[-self.capacity :])
         with uninterrupted():  # or a checkpoint at Ctrl-C could hold items that are half new
             for key, array in self._numbered(arrays, self._added + n).items():
                 self._arrays[key][places] = array[-self.capacity :]
@@ -103,7 +114,7 @@ class ReplayBuffer:
         items = {key: array.take(places, 0) for key, array in self._arrays.items()}
         for name, stacks in self._stacks.items():
             items |= {key: stacks.read(items[key]) for key in (name, f"_{name}") if key in items}
-        items["index"] = self._added - 1 - (self._added - 1 - places) % self.capacity
+        items["index"] = self._added - 1 - self._places(self._added - 1 - places)
         items["weight"] = weight.astype(np.float32)
         return unchecked({key: torch.from_numpy(array) for key, array in items.items()})
 
@@ -123,18 +134,19 @@ class ReplayBuffer:
                 "has diverged: lower the learning rate, or look for NaN in the observations."
             )
         if self._tree:
-            present = numbers >= self._added - self.capacity
+            present = numbers >= self._added - len(self)
             priorities = np.abs(errors[present]) + 1e-6
             self._largest = float(priorities.max(initial=self._largest))
             with uninterrupted():
-                self._tree.set(numbers[present] % self.capacity, priorities**self.alpha)
+                self._tree.set(self._places(numbers[present]), priorities**self.alpha)
 
     def state_dict(self) -> dict[str, Any]:
         """All that the buffer holds, for `torch.save`. As for a module, its tensors are views."""
         masses = self._tree.masses if self._tree else np.ones(len(self))
         stacks = {name: each.state_dict() for name, each in self._stacks.items()}
         return {
-            "version": FORMAT_VERSION if stacks else 1,
+            "version": 3 if self._offset else 2 if stacks else 1,
+            **({"offset": self._offset} if self._offset else {}),
             **({"stacks": stacks} if stacks else {}),
             "items": {k: torch.from_numpy(array[: len(self)]) for k, array in self._arrays.items()},
             "masses": torch.from_numpy(masses[: len(self) if self.alpha else 0]),
@@ -145,14 +157,14 @@ class ReplayBuffer:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from `state_dict()` of a buffer like this one."""
+        """Go on from `state_dict()` of a buffer like this one, or of a smaller capacity."""
         if state_dict["version"] > FORMAT_VERSION:
             raise ValueError(
                 f"This buffer was saved in format {state_dict['version']}, and this release reads "
                 f"up to {FORMAT_VERSION}. Upgrade batchers."
             )
         size = DictTensor(state_dict["items"]).n_elems()
-        if size != min(state_dict["added"], self.capacity) or state_dict["alpha"] != self.alpha:
+        if size > self.capacity or state_dict["alpha"] != self.alpha:
             raise ValueError(
                 f"The saved buffer holds {size:,} items with alpha={state_dict['alpha']}, but this "
                 f"one has capacity={self.capacity:,} and alpha={self.alpha}. Make the two alike."
@@ -164,23 +176,33 @@ class ReplayBuffer:
                 f"The saved buffer has frame_stack={theirs}, and this one {self._frame_stack}. "
                 "Make the two alike."
             )
+        added, offset = state_dict["added"], state_dict.get("offset", 0)
         self._arrays, self._tree, self._stacks, self._added = {}, None, {}, 0
+        self._offset, self._allocated = 0, max(self._allocated, size)
         if size:
             like = {k: saved.get(k.removeprefix("_"), {}).get("like") for k in arrays}
             self._allocate(arrays | {k: v.numpy() for k, v in like.items() if v is not None})
             for name, state in saved.items():
                 self._stacks[name].load_state_dict(state)
-            # From the oldest item on, since one that was saved with whole stacks is numbered now.
-            numbers = np.arange(state_dict["added"] - size, state_dict["added"])
-            for part in np.array_split(numbers, 1 + size // 1024):
-                items = {key: array[part % self.capacity] for key, array in arrays.items()}
-                items = items if saved else self._numbered(items, int(part[-1]) + 1)
+            # The oldest item of a smaller ring moves to the front, so that new ones follow it.
+            shift = offset if size == self.capacity else added - size
+            numbers = np.arange(added - size, added)  # oldest first, as `_numbered` needs them
+            sources, places = (numbers - offset) % size, (numbers - shift) % size
+            n = max(1, _CHUNK * size // max(1, sum(array.nbytes for array in arrays.values())))
+            for part in (slice(start, start + n) for start in range(0, size, n)):
+                items = {key: array[sources[part]] for key, array in arrays.items()}
+                items = items if saved else self._numbered(items, int(numbers[part][-1]) + 1)
                 for key, array in items.items():
-                    self._arrays[key][part % self.capacity] = array
-        if self._tree:
-            self._tree.set(np.arange(size), state_dict["masses"].numpy(force=True))
-        self._added, self._largest = state_dict["added"], state_dict["largest"]
+                    self._arrays[key][places[part]] = array
+            if self._tree:
+                self._tree.set(places, state_dict["masses"].numpy(force=True)[sources])
+            self._offset = shift
+        self._added, self._largest = added, state_dict["largest"]
         self._random.bit_generator.state = state_dict["random"]
+
+    def _places(self, numbers: Array) -> Array:
+        """Where the items with these numbers lie in the arrays."""
+        return (numbers - self._offset) % self.capacity
 
     def _allocate(self, like: Arrays) -> None:
         for key in like.keys() & {"index", "weight"}:
@@ -192,12 +214,28 @@ class ReplayBuffer:
             numbers = np.zeros((0, self._frame_stack or 1), np.int64)
             stored |= {key: numbers for key in (name, f"_{name}") if key in like}
         item += sum(math.prod(array.shape[1:]) * array.itemsize for array in stored.values())
-        self._require_memory(item)
-        self._arrays = {
-            k: np.empty((self.capacity, *v.shape[1:]), v.dtype) for k, v in stored.items()
+        self._require_memory(self._allocated, item)
+        self._arrays = {  # whose pages the operating system provides when they are first written
+            k: np.empty((self._allocated, *v.shape[1:]), v.dtype) for k, v in stored.items()
         }
         self._like, self._stacks = {key: array[:0].copy() for key, array in like.items()}, stacks
-        self._tree = SumTree(self.capacity) if self.alpha else None
+        self._tree = SumTree(self._allocated) if self.alpha else None
+
+    def _grow(self, allocated: int, capacity: int) -> None:
+        """Move the items, oldest first, into longer arrays, and take on a larger `capacity`."""
+        self._require_memory(allocated, sum(array[:1].nbytes for array in self._arrays.values()))
+        size = len(self)
+        oldest = (self._added - size - self._offset) % self.capacity
+        arrays = {k: np.empty((allocated, *v.shape[1:]), v.dtype) for k, v in self._arrays.items()}
+        for key, old in self._arrays.items():
+            np.concatenate([old[oldest:size], old[:oldest]], out=arrays[key][:size])
+        tree = None
+        if self._tree:
+            tree = SumTree(allocated)
+            tree.set(np.arange(size), np.roll(self._tree.masses[:size], -oldest))
+        with uninterrupted():
+            self._arrays, self._tree, self._offset = arrays, tree, self._added - size
+            self._allocated, self.capacity = allocated, capacity
 
     def _stacks_among(self, like: Arrays) -> dict[str, Stacks]:
         if (size := self._frame_stack or 1) == 1:
@@ -217,23 +255,25 @@ class ReplayBuffer:
         keys = {name: [k for k in (name, f"_{name}") if k in items] for name in self._stacks}
         images = {name: self._stacks[name].cut([items[k] for k in keys[name]]) for name in keys}
         for name, stacks in self._stacks.items():
-            numbers = stacks.store(images[name], newest=added - 1, oldest=added - self.capacity)
+            kept = images[name][-self.capacity :]
+            numbers = stacks.store(kept, newest=added - 1, oldest=added - self.capacity)
             items = items | {key: numbers[:, i] for i, key in enumerate(keys[name])}
         return items
 
     def _pad(self, prefix: str, n_timesteps: int) -> None:
         """For `SequenceBuffer`: lengthen the items `[T, ...]` of the keys with this `prefix`."""
         held = {key: array for key, array in self._arrays.items() if key.startswith(prefix)}
-        self._require_memory(n_timesteps * sum(array[0, :1].nbytes for array in held.values()))
+        step = sum(array[0, :1].nbytes for array in held.values())
+        self._require_memory(self._allocated, n_timesteps * step)
         for key, old in held.items():
-            new = np.zeros((self.capacity, n_timesteps, *old.shape[2:]), old.dtype)
+            new = np.zeros((self._allocated, n_timesteps, *old.shape[2:]), old.dtype)
             new[: len(self), : old.shape[1]] = old[: len(self)]
             self._arrays[key], self._like[key] = new, new[:0].copy()
 
-    def _require_memory(self, item: int) -> None:
+    def _require_memory(self, n_items: int, item: int) -> None:
         require_memory(
-            self.capacity * item,
-            f"A replay buffer of {self.capacity:,} items of {item:,} bytes",
+            n_items * item,
+            f"A replay buffer of {n_items:,} items of {item:,} bytes",
             "Lower its capacity (--buffer-size), store fewer keys, or keep images small and bytes.",
         )
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from batchers import NStep, SegmentBatcher, env_spaces, read_runs
-from batchers.agents import DeterministicAgent, QAgent, ddpg, dpo, dqn, impala, td3
+from batchers import DictTensor, NStep, SegmentBatcher, env_spaces, read_runs
+from batchers.agents import DeterministicAgent, QAgent, ddpg, dpo, dqn, impala, resume, td3
 from batchers.agents.algorithms import ALGORITHMS
 from batchers.agents.networks import (
     Critic,
@@ -276,6 +276,21 @@ def test_dqn_sets_the_priorities_of_what_it_learned_from(recurrent):
     for step, batch in zip((48, 80), batches, strict=True):
         learner.update(batch, step)
     assert len(learner.buffer.state_dict()["masses"].unique()) > 1
+
+
+@pytest.mark.parametrize("buffer_size", [300, 10**15])
+def test_a_learner_that_stores_five_transitions_per_step_keeps_buffer_size(
+    tmp_path, monkeypatch, buffer_size
+):
+    add = dqn.ReplayBuffer.add
+    monkeypatch.setattr(dqn.ReplayBuffer, "add", lambda b, x: add(b, DictTensor.cat([x] * 5)))
+    own = {"buffer_size": buffer_size, "n_steps": 1, "prioritized": True, "logdir": tmp_path}
+    for run in (
+        lambda: train("dqn", "CartPole-v1", steps=96, **own),
+        lambda: resume(tmp_path, 144),
+    ):
+        last = saved(run())
+        assert len(last["buffer"]["items"]["action"]) == min(buffer_size, 5 * last["step"])
 
 
 def test_a_burn_in_adds_nothing_to_dqns_loss():

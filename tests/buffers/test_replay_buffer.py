@@ -104,6 +104,30 @@ def test_a_restored_buffer_goes_on_the_same_way(alpha, capacity):
     assert torch.get_rng_state().equal(before)
 
 
+@given(st.integers(1, 9), st.integers(0, 9), st.integers(1, 30), st.integers(0, 30))
+def test_a_larger_buffer_goes_on_from_a_smaller_one(capacity, extra, before, after):
+    """Item i has the priority i + 1, which its weight shows."""
+    smaller = holding(range(1, before + 1), capacity, alpha=1)
+    buffer, copy = (ReplayBuffer(capacity + extra, alpha=1) for _ in range(2))
+    buffer.load_state_dict(smaller.state_dict())
+    buffer.update_priorities(torch.arange(before), torch.arange(1.0, before + 1))
+    buffer.add({"x": (new := torch.arange(before, before + after))})
+    buffer.update_priorities(new, new + 1.0)
+    copy.load_state_dict(buffer.state_dict())
+    held = range(max(0, before - capacity), before + after)[-capacity - extra :]
+    sample = buffer.sample(3000)
+    assert set(sample["x"].tolist()) == set(held) and sample["index"].equal(sample["x"])
+    close(sample["weight"], (held[0] + 1) / (sample["x"] + 1), 1e-4)
+    assert len(buffer) == len(held) and copy.sample(3000) == sample
+
+
+def test_a_buffer_of_format_3_opens():
+    buffer = ReplayBuffer(6, alpha=0.5)
+    buffer.load_state_dict(torch.load(ROOT / "tests/samples/buffer-v3.pt", weights_only=True))
+    close(shares(buffer), [0, 0.1627, 0.2301, 0.2818, 0.3254], 2e-4)
+    assert (sample := buffer.sample(9))["index"].equal(sample["x"])
+
+
 def test_a_buffer_of_format_1_opens():
     buffer = ReplayBuffer(5, alpha=0.5)
     buffer.load_state_dict(torch.load(ROOT / "tests/samples/buffer-v1.pt", weights_only=True))
@@ -120,7 +144,7 @@ def test_a_buffer_of_format_1_opens():
         (lambda b: b.add({"x": torch.ones(1)}), "same keys, shapes and dtypes"),
         (lambda b: b.add(steps([1, 1])), "padding would be stored"),
         (lambda b: b.sample(1, beta=2), "beta is 2"),
-        (lambda b: b.load_state_dict(b.state_dict() | {"version": 3}), "Upgrade batchers"),
+        (lambda b: b.load_state_dict(b.state_dict() | {"version": 4}), "Upgrade batchers"),
         (lambda b: b.load_state_dict(holding([1, 1, 1]).state_dict()), "capacity=2"),
         (lambda b: ReplayBuffer(2).sample(1), "is empty"),
         (lambda b: ReplayBuffer(2).add({"weight": torch.ones(1)}), "Rename it"),
