@@ -30,7 +30,7 @@ def checked_info_keys(keys: Iterable[str]) -> tuple[str, ...]:
     for key in names:
         if not isinstance(key, str) or not key:
             raise TypeError(f'info_keys holds {key!r}. Give names, such as ("action_mask",).')
-        if is_reserved(key) or is_action(key):
+        if is_reserved(name := key.removesuffix("?")) or is_action(name):
             raise ValueError(
                 f'info_keys holds "{key}", a name that a batch reserves for itself. Copy that '
                 "entry to another name in a gymnasium.Wrapper, and ask for that."

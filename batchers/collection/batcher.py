@@ -29,7 +29,7 @@ from ..worker.messages import Request, Setup, WorkerError
 from .arguments import Info, checked_info_keys, parsed_device, per_row
 from .assembly import assemble
 from .dispatcher import Dispatcher, Job
-from .notices import Notices
+from .notices import InfoKeyCheck, Notices
 from .seeds import Seeds
 from .states import packed, unpacked
 from .updates import Updates
@@ -87,7 +87,7 @@ class Batcher:
             require_device(device)
         self._seeds = Seeds(None if seed is None else whole_number("seed", seed, 0))
         keys, make_env = checked_info_keys(info_keys), EnvMaker(env, max_episode_steps)
-        self._is_vector = make_env.is_vector
+        self._is_vector, self._info_keys = make_env.is_vector, InfoKeyCheck(keys)
         self._updates = Updates(agent, bool(compile))
         require_memory(1024 * self.n_envs, f"n_envs={self.n_envs:,}", "Use fewer environments.")
 
@@ -168,6 +168,7 @@ class Batcher:
             )
         job = dispatcher.pending[0]
         batch = assemble(job, dispatcher.backend.slots)
+        self._or_close(self._info_keys.check, job.replies.values(), batch)
         self._notices.watch(job.replies.values(), batch)
         self._received(job)
         del dispatcher.pending[0]
@@ -233,6 +234,7 @@ class Batcher:
             "settings": self._settings,
             "seeds": self._seeds.state_dict(),
             "workers": workers,
+            "missing_info_keys": sorted(self._info_keys.missing),
         }
         own["attributes"] = {name: values for name, values in self._attributes.items() if values}
         return packed(own | self._request_state())
@@ -257,6 +259,7 @@ class Batcher:
             }
         self._seeds.load_state_dict(state["seeds"])
         self._load_request_state(state)
+        self._info_keys.missing &= set(state.get("missing_info_keys", ()))
         for name, values in state.get("attributes", {}).items():
             self.set_attr(name, values)
         if len(workers) != len(self._shares):
@@ -273,7 +276,6 @@ class Batcher:
         """End the workers and free their memory, within five seconds. Safe to call twice."""
         if self._dispatcher is not None:
             self._shut_down("close()")
-            self._notices.report_missing()
 
     def __enter__(self) -> Self:
         return self

@@ -1,5 +1,6 @@
-"""Warnings of what would otherwise go wrong in silence, each given once per batcher."""
+"""What a batcher checks in each batch: the info keys, and the action mask."""
 
+import difflib
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,18 +9,49 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from ..data.schema import info_names
 from ..data.temporal import TemporalDictTensor
 from ..worker.messages import Ready, Reply
+
+_PATIENCE = 10_000  # time steps, after which an info key that has never come is refused
+
+
+class InfoKeyCheck:
+    """Refuses an info key that never comes, since it would read as zero.
+
+    Attributes:
+        missing: the required keys that no info dict has held so far.
+    """
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._names = set(info_names(keys))
+        self.missing = {key for key in keys if not key.endswith("?")}
+        self._n_timesteps = 0
+
+    def check(self, replies: Iterable[Reply], batch: TemporalDictTensor) -> None:
+        """Raise if `batch` shows that a key is misspelt. Some come only at an episode's end."""
+        if not (self.missing and batch.n_elems()):
+            return
+        others: set[str] = set()
+        for reply in replies:
+            self.missing &= reply.missing_keys.keys if reply.missing_keys else set()
+            others |= reply.missing_keys.others if reply.missing_keys else set()
+        self._n_timesteps += batch.n_timesteps()
+        for key in sorted(self.missing):
+            similar = difflib.get_close_matches(key, sorted(others - self._names), 1, cutoff=0.75)
+            if similar or batch["_done"].any() or self._n_timesteps >= _PATIENCE:
+                hint = f' Did you mean "{similar[0]}"?' if similar else ""
+                raise ValueError(
+                    f'info_keys asks for "{key}", which no info dict has held, so it would read as '
+                    f"zero. They have held {sorted(others)}.{hint} If the key is only rare, ask "
+                    f'for "{key}?": a bool column of that name then says where it came.'
+                )
 
 
 class Notices:
     """Passes on what the workers noticed, and watches the batches for more."""
 
     def __init__(self, keys: Sequence[str], ready: Ready) -> None:
-        self._missing = set(keys)
-        self._seen: set[str] = set()
-        self._unreadable: set[str] = set()
-        self._played = False
         self._given: set[str] = set()
         frames, self._actions = ready.spaces
         in_frame = isinstance(frames, spaces.Dict) and "action_mask" in frames.spaces
@@ -30,32 +62,10 @@ class Notices:
         """Take note of one batch."""
         for reply in replies:
             self._pass_on(reply.notices)
-            if reply.info_keys is None or not batch.n_elems():
-                continue
-            seen, filled, unreadable = reply.info_keys
-            self._played = True
-            self._seen |= seen
-            self._missing -= filled
-            for key in sorted(unreadable - self._unreadable):
-                self._unreadable.add(key)
-                _warn(f'info["{key}"] held something other than numbers, which reads as zero.')
-        if (
-            self._missing and batch.n_elems() and batch["_done"].any()
-        ):  # some keys come only when an episode ends
-            self.report_missing()
         if self._mask_key in batch and isinstance(
             self._actions, spaces.Discrete | spaces.MultiDiscrete
         ):
             self._check_mask(batch, self._actions)
-
-    def report_missing(self) -> None:
-        """Warn of the keys that no info dict has held so far."""
-        missing, self._missing = sorted(self._missing - self._unreadable), set()
-        if missing and self._played:
-            _warn(
-                f"info_keys asks for {missing}, which no info dict has held so far, and which "
-                f"reads as zero. The keys seen are {sorted(self._seen)}."
-            )
 
     def _pass_on(self, notices: list[str]) -> None:
         for notice in notices:

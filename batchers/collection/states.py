@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.schema import info_names
+
 VERSION = 1
 
 
@@ -28,12 +30,32 @@ def unpacked(state: Mapping[str, Any], settings: dict[str, Any]) -> dict[str, An
             f"{VERSION} that this release reads. Upgrade batchers."
         )
     for name, value in settings.items():
-        if (saved := state["settings"].get(name)) != value:
+        saved = state["settings"].get(name)
+        if saved != value and not (name == "info_keys" and info_names(saved) == info_names(value)):
             raise ValueError(
                 f"This batcher's {name} is {value!r}, but the state was saved with {saved!r}. "
                 "Make the batcher as the one that saved it was made."
             )
-    return _converted(state, np.array)  # type: ignore[no-any-return]
+    copy: dict[str, Any] = _converted(state, np.array)
+    _respell(copy, settings["info_keys"])
+    return copy
+
+
+def _respell(state: dict[str, Any], info_keys: list[str]) -> None:
+    """Add or remove the column "name?" of each key that has become optional or required."""
+    saved = state["settings"]["info_keys"]
+    for worker in state["workers"]:
+        if "seats" in worker:
+            observations = [worker["seats"]["observation"], worker["waiting"]["next"]]
+        else:
+            observations = [worker["record"]["observation"]] if "record" in worker else []
+        for observation in observations:
+            for key in (key for key in [*saved, *info_keys] if key.endswith("?")):
+                if key not in info_keys:
+                    del observation[key]
+                elif key not in saved:  # a value that had not come was stored as zero
+                    values = observation[key[:-1]]
+                    observation[key] = values.reshape(len(values), -1).any(1)
 
 
 def _converted(value: Any, convert: Callable[[Any], Any]) -> Any:

@@ -12,7 +12,7 @@ The parts of a `Dict` or `Tuple` space share a *family* name: `frame/goal`, `fra
 """
 
 import functools
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +42,16 @@ def is_produced(key: str) -> bool:
 def is_reserved(name: str) -> bool:
     """Whether an output or an info key of this name could clash with a key of every batch."""
     return not name or family(name) in RESERVED or is_produced(name)
+
+
+def info_names(info_keys: Iterable[str]) -> tuple[str, ...]:
+    """The names in the info dict that `info_keys` stand for: "name?" is an optional "name"."""
+    return tuple(dict.fromkeys(key.removesuffix("?") for key in info_keys))
+
+
+def info_columns(info_keys: Sequence[str]) -> tuple[str, ...]:
+    """The observation keys for `info_keys`: each name, and "name?", true where that one came."""
+    return (*info_names(info_keys), *(key for key in info_keys if key.endswith("?")))
 
 
 def received(action_key: str) -> str:

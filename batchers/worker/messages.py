@@ -8,6 +8,7 @@ import torch
 from ..agent import Agent
 from ..data.arrays import Array, Arrays
 from ..data.schema import Schema
+from ..environments.infos import Missing
 from ..environments.making import EnvMaker, Spaces
 from .graph import Graph, Groups, Signature
 from .sources import Fingerprints
@@ -72,7 +73,7 @@ class Reply(NamedTuple):
     lockstep: bool  # whether every row took every step
     first_state: Arrays  # the agent's state before each row's first step
     running: list[int]  # the rows that can go on
-    info_keys: tuple[set[str], set[str], set[str]] | None  # those seen, filled and unreadable
+    missing_keys: Missing | None  # the required info keys that have never come, if any
     notices: list[str]  # for the caller to warn of
 
 

@@ -24,7 +24,7 @@ class Rollout:
         self.record = Record(simulator.schema)
         self.streams = Streams(simulator.n, setup.device)
         self.schedule = Schedule(simulator, self.streams, setup.episode_limit)
-        checks = AgentChecks(simulator.actions.leaves, setup.info_keys)
+        checks = AgentChecks(simulator.actions.leaves, simulator.infos.columns)
         self.policy = (CompiledPolicy if setup.compile else Policy)(setup, checks, self.streams)
         self.history = History([received(leaf.key) for leaf in simulator.actions.leaves])
 
@@ -54,7 +54,7 @@ class Rollout:
             lockstep=schedule.lockstep,
             first_state=policy.first_state,
             running=schedule.finish(record),
-            info_keys=simulator.infos.report(),
+            missing_keys=simulator.infos.report(),
             notices=simulator.notices,
         )
 

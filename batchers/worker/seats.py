@@ -39,7 +39,7 @@ class GameRollout:
         self.streams = Streams(n_seats, setup.device)
         by_game = _StreamsByGame(self.streams, simulator.n_players)
         self.schedule = Schedule(simulator, by_game, setup.episode_limit)
-        checks = AgentChecks(simulator.actions.leaves, (*setup.info_keys, "player"))
+        checks = AgentChecks(simulator.actions.leaves, (*simulator.infos.columns, "player"))
         self.policy = (CompiledPolicy if setup.compile else Policy)(setup, checks, self.streams)
         self._acting = Record(simulator.schema)  # copies of the seats that move
         self._before: dict[str, Tensor] = {}  # each seat's state before its last move
@@ -69,7 +69,7 @@ class GameRollout:
             lockstep=self._lockstep and schedule.lockstep,
             first_state=self._first_state,
             running=schedule.finish(record),
-            info_keys=self.simulator.infos.report(),
+            missing_keys=self.simulator.infos.report(),
             notices=self.simulator.notices,
         )
 

@@ -44,6 +44,7 @@ class Player:
             "reward": torch.tensor(float(reward)),
             "episode_start": torch.tensor(start),
             "note": torch.tensor(float(info.get("note", 0))),
+            "note?": torch.tensor("note" in info),
         }
 
     def step(self, agent, agent_info):

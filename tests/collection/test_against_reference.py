@@ -194,7 +194,6 @@ def check_episodes(data, make, agent, **common):
         play_out(data, batcher, agent, common["max_pending"], execute, verify)
 
 
-@pytest.mark.filterwarnings("ignore:info_keys asks")
 @pytest.mark.parametrize("check", [check_segments, check_episodes])
 @pytest.mark.parametrize(
     ("workers", "examples", "compile"),
@@ -218,7 +217,7 @@ def test_batchers_agree_with_the_plain_loop(check, workers, examples, compile):
         check(
             data, lambda: Random(observation_space, action_space), Exact(action_space),
             n_envs=n_envs, n_workers=n_workers, max_pending=max_pending, seed=0,
-            info_keys=["seed", "note"], compile=compile,
+            info_keys=["seed", "note?"], compile=compile,
         )  # fmt: skip
 
     run()

@@ -99,6 +99,18 @@ def test_an_episode_batcher_goes_on_with_its_seeds_and_its_last_request():
         assert batcher.get() == expected
 
 
+@pytest.mark.parametrize(("before", "after"), [("k", "k?"), ("k?", "k")])
+def test_an_info_key_may_become_optional_or_required(before, after):
+    def make(key):
+        env = counter(info=lambda self: {"k": 7} if self.t == 2 else {})
+        return SegmentBatcher(Does(), env, n_envs=2, n_timesteps=2, n_workers=0, info_keys=[key])
+
+    with make(before) as first, make(after) as second, make(after) as unbroken:
+        first.collect(), unbroken.collect()
+        second.load_state_dict(through_a_file(first.state_dict()))
+        assert second.collect()[after].equal(unbroken.collect()[after])
+
+
 def test_a_batcher_can_go_back_to_its_own_earlier_state():
     with SegmentBatcher(Recurrent(), "CartPole-v1", n_envs=3, n_timesteps=30) as batcher:
         batcher.collect()

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 
-from batchers import EpisodeBatcher, SegmentBatcher, env_spaces, replay
+from batchers import EpisodeBatcher, SegmentBatcher, VectorEnvs, env_spaces, replay
 from batchers.agents import ActorCritic
 from batchers.distributions import Categorical
 from tests.helpers import Counter, Does, counter
@@ -77,16 +78,66 @@ def test_a_reward_of_any_numeric_type(reward):
     assert collect(env)["_episode_return"][0].tolist() == [2, 4, 6, 8]
 
 
-def test_a_missing_info_key_is_zero_never_a_leftover():
-    def info(self):
-        return [{}, {"text": "hi", "flag": None}, {}, {"flag": True}][self.t]
+def as_vector(mode, wrap=lambda env: env):
+    return lambda env: VectorEnvs(lambda n: wrap(SyncVectorEnv([env] * n, autoreset_mode=mode)))
 
-    with pytest.warns(UserWarning) as caught:
-        batch = collect(counter(info=info), n_timesteps=5, info_keys=["flag", "flga", "text"])
-    assert batch["_flag"][0].tolist() == [0, 0, 1, 0, 0] and batch["flag"].dtype == torch.float32
-    assert not batch["flag"].any() and not batch["_flga"].any() and not batch["_text"].any()
-    text, missing = (str(warning.message) for warning in caught)
-    assert '"text"' in text and "['flga']" in missing and "['flag', 'text']" in missing
+
+every_simulator = pytest.mark.parametrize(
+    "kind",
+    [lambda env: env, *map(as_vector, AutoresetMode), as_vector("NextStep", VectorWrapper)],
+)
+
+
+@every_simulator
+def test_an_info_key_may_come_at_any_one_moment_of_an_episode(kind):
+    def info(self):
+        return [{"first": 4}, {"last": None}, {"middle": 5}, {"last": 6}][self.t]
+
+    batch = collect(kind(counter(info=info)), n_timesteps=7, info_keys=["first", "middle", "last"])
+    assert batch["first"][0].tolist() == [4, 0, 0, 4, 0, 0, 4]
+    assert batch["_middle"][0].tolist() == [0, 5, 0, 0, 5, 0, 0]
+    assert batch["_last"][0].tolist() == [0, 0, 6, 0, 0, 6, 0] and not batch["last"].any()
+    assert batch["last"].dtype == torch.float32
+
+
+@every_simulator
+def test_an_optional_info_key_says_where_it_came(kind):
+    def info(self):
+        return {"text": "hi"} | ({"bonus": self.t % 3} if self.episode == 2 else {})
+
+    batch = collect(kind(counter(info=info)), n_timesteps=7, info_keys=["bonus?", "text?"])
+    assert batch["bonus"][0].tolist() == [0, 0, 0, 0, 1, 2, 0]
+    assert batch["_bonus"][0].tolist() == [0, 0, 0, 1, 2, 0, 0]
+    for key in ("bonus?", "_bonus?"):
+        assert batch[key].dtype == torch.bool and batch[key][0].tolist() == [0, 0, 0, 1, 1, 1, 0]
+    assert not batch["_text?"].any() and not batch["_text"].any()
+
+
+@every_simulator
+@pytest.mark.parametrize(
+    ("key", "length", "message"),
+    [
+        ("sucess", 99, 'Did you mean "success"'),
+        ("won", 3, r"held \['stats/x', 'success', 'text'\]. If the key is only rare.*won\?"),
+        ("won", 10**9, "no info dict has held"),
+        ("text", 99, "is 'hi', but a batch holds only numbers"),
+        ("stats", 99, '"stats/x"'),
+    ],
+)
+def test_an_info_key_that_would_read_as_zero_is_refused(kind, key, length, message, monkeypatch):
+    def info(self):
+        return {"success": 1, "text": "hi", "stats": {"x": 1}}
+
+    monkeypatch.setattr("batchers.collection.notices._PATIENCE", 10 if length > 99 else 99)
+    with pytest.raises(ValueError, match=message):
+        collect(kind(counter(length, info=info)), n_timesteps=10, info_keys=[key])
+
+
+def test_an_info_key_that_one_worker_has_seen_is_not_refused():
+    env = counter(info=lambda self: {"k": 1} if self.options["has"] else {})
+    with EpisodeBatcher(Does(), env, n_envs=2, backend="thread", info_keys=["k", "k?"]) as batcher:
+        assert batcher.collect(2, env_info={"has": [0, 1]})["k?"][:, 0].tolist() == [False, True]
+        assert not batcher.collect(2, env_info={"has": 0})["k?"].any()
 
 
 @pytest.mark.parametrize("n_workers", [0, 2])

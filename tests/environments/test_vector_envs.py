@@ -22,7 +22,7 @@ FRAMES = spaces.Dict(
     rest=spaces.Tuple([spaces.Discrete(9, start=-4), spaces.Box(-1, 1, (2,), np.float64)]),
 )
 ACTIONS = spaces.Tuple([spaces.Discrete(3, start=-1), spaces.Dict(push=spaces.Box(2, 5, (2,)))])
-SETTINGS = {"n_workers": 0, "seed": 0, "info_keys": ["seed", "note"]}
+SETTINGS = {"n_workers": 0, "seed": 0, "info_keys": ["seed", "note?"]}
 
 every_mode = pytest.mark.parametrize("mode", AutoresetMode)
 
