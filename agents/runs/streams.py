@@ -53,20 +53,25 @@ class Overlap:
     """Joins each segment to the one before it, so that the steps of a burn-in are learned from too.
 
     Every step is then once in the second half of a row, and once in the first half of the next.
+    In a game, a player's segment waits until that player has moved again, however late that is.
     """
 
     def __init__(self) -> None:
-        self._last: TemporalDictTensor | None = None
+        self._last: TemporalDictTensor | None = None  # each stream's latest segment
 
     def push(self, batch: TemporalDictTensor) -> TemporalDictTensor:
         """Rows `[B, 2T, ...]`, with the `info` of their first half. The first batch gives none."""
+        if not batch.n_elems():
+            return batch
         before, self._last = self._last, batch
-        if before is None or not (before.n_elems() and batch.n_elems()):
+        if before is None or not before.n_elems():
             return batch[:0]
-        keys = batch.info.keys() & {"env_index", "player"}
-        same = torch.stack([before.info[key][:, None] == batch.info[key] for key in keys]).all(0)
-        old, new = same.nonzero().T
-        before, batch = before[old], batch[new]
+        row_of = {stream: row for row, stream in enumerate(_streams(batch))}
+        successors = torch.tensor([row_of.get(stream, -1) for stream in _streams(before)])
+        goes_on = successors >= 0
+        if not goes_on.all():
+            self._last = TemporalDictTensor.cat([batch, before[~goes_on]])
+        before, batch = before[goes_on], batch[successors[goes_on]]
         lengths, t = before.lengths + batch.lengths, before.n_timesteps() + batch.n_timesteps()
         is_real = torch.cat([before.mask(), batch.mask()], 1)  # a row may be shorter than T
         is_filled, joined = torch.arange(t) < lengths[:, None], {}
@@ -79,12 +84,18 @@ class Overlap:
         return TemporalDictTensor(joined, lengths, before.info)
 
     def state_dict(self) -> dict[str, Any]:
-        """The segment that waits for the next."""
+        """The segments that wait for the next."""
         return {} if self._last is None else _plain(self._last)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state`."""
         self._last = _batch(state) if state else None
+
+
+def _streams(batch: TemporalDictTensor) -> list[tuple[int, ...]]:
+    """For each row, its environment, and its player in a game."""
+    columns = [batch.info[key].tolist() for key in ("env_index", "player") if key in batch.info]
+    return list(zip(*columns, strict=True))
 
 
 def _plain(batch: TemporalDictTensor) -> dict[str, Any]:

@@ -10,16 +10,15 @@ from torch import Tensor
 
 from ..data.arrays import Array, Arrays
 from ..data.dict_tensor import DictTensor, unchecked
-from ..data.schema import family
 from ..data.temporal import TemporalDictTensor
 from ..interrupts import uninterrupted
 from ..memory import require_memory
 from ..validation import fraction, whole_number
-from .stacks import Stacks
+from .stacks import Stacks, stacks_among
 from .sum_tree import SumTree
 
 # Of `state_dict`, which is written in the lowest version that can hold it. Version 2 added
-# "stacks", and version 3 what a buffer needs once its capacity has grown.
+# "stacks". Version 3 added "offset", and a `SequenceBuffer`'s "capacity" and "stacks".
 FORMAT_VERSION = 3
 _CHUNK = 2**24  # bytes of a saved buffer that are copied at a time
 
@@ -207,7 +206,7 @@ class ReplayBuffer:
     def _allocate(self, like: Arrays) -> None:
         for key in like.keys() & {"index", "weight"}:
             raise ValueError(f'The items have the key "{key}", which sample adds. Rename it.')
-        stacks = self._stacks_among(like)
+        stacks = stacks_among(like, self._frame_stack or 1)
         stored, item = dict(like), 17 if self.alpha else 0
         for name in stacks:
             item += like[name][0].nbytes // (self._frame_stack or 1)  # one new image per step
@@ -236,19 +235,6 @@ class ReplayBuffer:
         with uninterrupted():
             self._arrays, self._tree, self._offset = arrays, tree, self._added - size
             self._allocated, self.capacity = allocated, capacity
-
-    def _stacks_among(self, like: Arrays) -> dict[str, Stacks]:
-        if (size := self._frame_stack or 1) == 1:
-            return {}
-        frames = {key: array for key, array in like.items() if family(key) == "frame"}
-        names = [k for k, v in frames.items() if v.ndim > 2 and size in (v.shape[1], v.shape[-1])]
-        if not names:
-            shapes = {key: list(array.shape[1:]) for key, array in frames.items()}
-            raise ValueError(
-                f"frame_stack is {size}, but the items' frames have the shapes {shapes}. Give the "
-                "size of a stack's first or last axis, or leave frame_stack out."
-            )
-        return {name: Stacks(name, frames[name], size) for name in names}
 
     def _numbered(self, items: Arrays, added: int) -> Arrays:
         """Store the images of `items`, whose last makes `added` in all, and put numbers there."""

@@ -3,11 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.arrays import Array
 from ..data.temporal import TemporalDictTensor
+from ..validation import whole_number
 from .replay_buffer import ReplayBuffer
+from .stacks import Stacks, stacks_among
 
 
 class SequenceBuffer:
@@ -17,12 +21,33 @@ class SequenceBuffer:
         capacity: the most rows that it holds. `len` is how many it holds now.
         alpha: from 0, which is uniform, to 1.
         seed: decides the samples.
+        min_steps: `capacity` grows whenever the rows would otherwise hold fewer steps than this.
+            It is for rows whose lengths are not known in advance, such as a player's moves.
+        frame_stack: as for `ReplayBuffer`. Rows that overlap share their images too.
     """
 
-    def __init__(self, capacity: int, alpha: float = 0.0, seed: int | None = None) -> None:
+    def __init__(
+        self,
+        capacity: int,
+        alpha: float = 0.0,
+        seed: int | None = None,
+        *,
+        min_steps: int = 0,
+        frame_stack: int | None = None,
+    ) -> None:
         self._rows = ReplayBuffer(capacity, alpha=alpha, seed=seed)
-        self.capacity, self.alpha = self._rows.capacity, self._rows.alpha
+        self.alpha = self._rows.alpha
+        self._min_steps = whole_number("min_steps", min_steps, 0)
+        self._frame_stack = whole_number(
+            "frame_stack", 1 if frame_stack is None else frame_stack, 1
+        )
+        self._stacks: dict[str, Stacks] = {}  # for their keys, the rows hold images' numbers
         self._n_timesteps = 0  # of the longest batch so far, to which all rows are padded
+
+    @property
+    def capacity(self) -> int:
+        """The most rows that it holds."""
+        return self._rows.capacity
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -41,14 +66,19 @@ class SequenceBuffer:
         if len(self) and batch.n_timesteps() > self._n_timesteps:
             self._rows._pad("steps/", batch.n_timesteps())
         self._n_timesteps = max(self._n_timesteps, batch.n_timesteps())
-        steps = {f"steps/{key}": self._padded(tensor) for key, tensor in batch.items()}
+        self._keep_min_steps(batch.lengths)
+        steps = {f"steps/{k}": self._padded(v) for k, v in self._numbered(batch).items()}
         self._rows.add({**steps, **batch.info.add_prefix("info/"), "lengths": batch.lengths})
 
     def sample(self, n: int, beta: float = 1.0) -> TemporalDictTensor:
         """Copies of n rows, `[n, T, ...]`, with `index` and `weight` `[n]` in their `info`."""
         rows = self._rows.sample(n, beta)
         info = rows.strip_prefix("info/") | rows.select("index", "weight")
-        return TemporalDictTensor(rows.strip_prefix("steps/"), rows["lengths"], info)
+        batch = TemporalDictTensor(rows.strip_prefix("steps/"), rows["lengths"], info)
+        for name, stacks in self._stacks.items():
+            for key in batch.keys() & {name, f"_{name}"}:
+                batch |= {key: _scattered(stacks.read(batch[key][batch.mask()].numpy()), batch)}
+        return batch
 
     def update_priorities(self, index: Tensor, error: Tensor) -> None:
         """Set the priorities of sampled rows from one error each, `[n]`, unless they are gone."""
@@ -56,15 +86,65 @@ class SequenceBuffer:
 
     def state_dict(self) -> dict[str, Any]:
         """All that the buffer holds, for `torch.save`. As for a module, its tensors are views."""
-        return self._rows.state_dict() | {"n_timesteps": self._n_timesteps}
+        state = self._rows.state_dict() | {"n_timesteps": self._n_timesteps}
+        if self._min_steps or self._stacks:
+            stacks = {name: each.state_dict() for name, each in self._stacks.items()}
+            state |= {"version": 3, "capacity": self.capacity, "stacks": stacks}
+        return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from `state_dict()` of a buffer like this one."""
+        """Go on from `state_dict()` of a buffer like this one, or of a smaller capacity."""
         if "n_timesteps" not in state_dict:
             raise ValueError("This state is no SequenceBuffer's. Load it into a ReplayBuffer.")
-        self._rows.load_state_dict(state_dict)
-        self._n_timesteps = state_dict["n_timesteps"]
+        if self._min_steps:  # the saved one may have grown
+            self._rows.capacity = max(self.capacity, state_dict.get("capacity", 0))
+        self._rows.load_state_dict({**state_dict, "stacks": {}})
+        self._n_timesteps, self._stacks = state_dict["n_timesteps"], {}
+        for name, state in state_dict.get("stacks", {}).items():
+            size = state_dict["items"][f"steps/{name}"].shape[-1]
+            self._stacks[name] = Stacks(name, state["like"].numpy(), size)
+            self._stacks[name].load_state_dict(state)
+
+    def _keep_min_steps(self, new: Tensor) -> None:
+        """Raise the capacity if rows of the `new` lengths would overwrite steps too early."""
+        rows = self._rows
+        if not self._min_steps or len(rows) + len(new) <= self.capacity:
+            return
+        places = rows._places(np.arange(rows._added - len(rows), rows._added))
+        held = rows._arrays["lengths"][places] if len(rows) else places
+        newest_first = np.concatenate([held, new.numpy(force=True)])[::-1]
+        needed = min(int((newest_first.cumsum() < self._min_steps).sum()) + 1, len(newest_first))
+        if needed > self.capacity:
+            capacity = max(needed, self.capacity * 9 // 8)  # in strides, since all rows are copied
+            rows._grow(capacity, capacity)
+
+    def _numbered(self, batch: TemporalDictTensor) -> TemporalDictTensor:
+        """Store the images of the stacked frames in `batch`, and put their numbers in its place."""
+        if self._frame_stack == 1 and not self._stacks:
+            return batch
+        steps = {key: tensor.numpy(force=True) for key, tensor in batch.valid_steps().items()}
+        if not len(self):
+            self._stacks = stacks_among(steps, self._frame_stack)
+            # One new image per step, of which overlapping rows share half.
+            row = sum(steps[name].nbytes for name in self._stacks) // batch.n_elems()
+            self._rows._require_memory(self._rows._allocated, row // self._frame_stack // 2)
+        added = self._rows._added + batch.n_elems()
+        for name, stacks in self._stacks.items():
+            keys = [key for key in (name, f"_{name}") if key in steps]
+            images = stacks.cut([steps[key] for key in keys])
+            # Nothing that the buffer holds now is freed, since these rows may yet be refused.
+            numbers = stacks.store(images, added - 1, self._rows._added - self.capacity)
+            batch |= {key: _scattered(numbers[:, i], batch) for i, key in enumerate(keys)}
+        return batch
 
     def _padded(self, tensor: Tensor) -> Tensor:
         missing = self._n_timesteps - tensor.shape[1]
         return torch.cat([tensor, tensor.new_zeros(len(tensor), missing, *tensor.shape[2:])], 1)
+
+
+def _scattered(values: Array, batch: TemporalDictTensor) -> Tensor:
+    """One value for each real step of `batch`, `[N, ...]`, as `[B, T, ...]` padded with zeros."""
+    real, mask = torch.from_numpy(values).to(batch.lengths.device), batch.mask()
+    padded = real.new_zeros(*mask.shape, *real.shape[1:])
+    padded[mask] = real
+    return padded

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..data.arrays import Array
+from ..data.arrays import Array, Arrays
+from ..data.schema import family
 from ..memory import require_memory
 
 _BLOCK = 2**22  # bytes of images that are allocated, and later freed, together
@@ -42,6 +43,11 @@ class Stacks:
     def cut(self, columns: list[Array]) -> list[list[list[bytes]]]:
         """For each item, each column's images. Raises if they are no stacks, and stores nothing."""
         arrays = [np.moveaxis(column, self._axis, 1) for column in columns]
+        if any(a.shape[2:] != self._image.shape or a.dtype != self._image.dtype for a in arrays):
+            raise ValueError(
+                f'The images in "{self._key}" differ from those in the buffer, which are '
+                f"{self._image.dtype} {list(self._image.shape)}. Add the same kind every time."
+            )
         distinct: dict[bytes, bytes] = {}  # so that all stacks share one copy of an image
         items = [
             [[distinct.setdefault(image := i.tobytes(), image) for i in stack] for stack in item]
@@ -140,6 +146,21 @@ class Stacks:
         self._recent[hash(image)] = self._count
         self._count += 1
         return self._count - 1
+
+
+def stacks_among(like: Arrays, size: int) -> dict[str, Stacks]:
+    """A `Stacks` for each key of the frame in `like` `[n, ...]` that stacks `size` images."""
+    if size == 1:
+        return {}
+    frames = {key: array for key, array in like.items() if family(key) == "frame"}
+    names = [k for k, v in frames.items() if v.ndim > 2 and size in (v.shape[1], v.shape[-1])]
+    if not names:
+        shapes = {key: list(array.shape[1:]) for key, array in frames.items()}
+        raise ValueError(
+            f"frame_stack is {size}, but the items' frames have the shapes {shapes}. Give the "
+            "size of a stack's first or last axis, or leave frame_stack out."
+        )
+    return {name: Stacks(name, frames[name], size) for name in names}
 
 
 def _forget_oldest(table: dict[Any, Any], keep: int) -> None:

@@ -1,11 +1,16 @@
 import io
 
+import gymnasium as gym
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from batchers import EpisodeBatcher, SegmentBatcher, SequenceBuffer, TemporalDictTensor, replay
 from batchers.agents.runs import Overlap
-from tests.helpers import ROOT, Counter, Counting
+from batchers.buffers import stacks
+from tests.buffers.test_frame_stack import Noise, stored_images
+from tests.helpers import ROOT, Counter, Counting, Does
 
 
 def episodes(*lengths):
@@ -51,6 +56,54 @@ def test_a_saved_buffer_goes_on_with_the_same_samples():
         second.add(episodes(1))
 
 
+@given(
+    st.integers(1, 40), st.lists(st.lists(st.integers(1, 5), min_size=1, max_size=6), max_size=12)
+)
+def test_min_steps_are_held_whatever_the_rows_lengths(min_steps, batches):
+    buffer, added = SequenceBuffer(2, 0.5, 0, min_steps=min_steps), []
+    for lengths in batches:
+        number = torch.arange(len(added), len(added) + len(lengths))
+        buffer.add(TemporalDictTensor({"x": number[:, None].expand(-1, 5)}, lengths))
+        added += lengths
+        state, buffer = buffer.state_dict(), SequenceBuffer(2, 0.5, min_steps=min_steps)
+        buffer.load_state_dict(state)
+        rows = buffer.sample(400)
+        assert set(rows["x"][:, 0].tolist()) == set(range(len(added))[-len(buffer) :])
+        assert rows.info["index"].equal(rows["x"][:, 0])
+        assert sum(added[-len(buffer) :]) >= min(min_steps, sum(added))
+        assert buffer.capacity <= max(2, min_steps * 9 // 8)
+
+
+def test_rows_share_the_images_of_stacked_frames_and_samples_stay_the_same(monkeypatch):
+    def stacked():
+        return gym.wrappers.FrameStackObservation(Noise(), 4)
+
+    monkeypatch.setattr(stacks, "_BLOCK", 10 * 36)
+    plain, buffer = SequenceBuffer(30, 0.5, 0), SequenceBuffer(30, 0.5, 0, frame_stack=4)
+    overlap = Overlap()
+    with SegmentBatcher(Does(), stacked, n_envs=3, n_timesteps=8, n_workers=0, seed=0) as batcher:
+        for i in range(30):
+            rows = overlap.push(batcher.collect()).time_slice(0, 16 if i > 3 else 9)
+            if i % 7 == 6:
+                state, buffer = buffer.state_dict(), SequenceBuffer(30, 0.5, frame_stack=4)
+                buffer.load_state_dict(state)
+            plain.add(rows), buffer.add(rows)
+            assert not len(plain) or plain.sample(9) == buffer.sample(9)
+        assert 200 < stored_images(buffer) < 500  # for 30 * 16 steps that show 8 images each
+        buffer.load_state_dict(plain.state_dict())  # whose stacks are whole, and stay so
+        plain.add(rows), buffer.add(rows)
+        assert plain.sample(9) == buffer.sample(9)
+
+
+def test_a_sequence_buffer_of_format_3_opens():
+    buffer = SequenceBuffer(1, min_steps=4, frame_stack=2)
+    sample = ROOT / "tests/samples/sequence-buffer-v3.pt"
+    buffer.load_state_dict(torch.load(sample, weights_only=True))
+    rows = buffer.sample(9)
+    first = 3 * rows.info["index"][:, None, None] + torch.tensor([[0, 1], [1, 2]])
+    assert buffer.capacity == 2 and rows["frame"].squeeze().equal(first.byte())
+
+
 def test_transitions_are_refused():
     with pytest.raises(TypeError, match="ReplayBuffer"):
         SequenceBuffer(4).add(episodes(2).valid_steps())
@@ -63,6 +116,8 @@ def test_overlap_joins_rows_of_any_length_and_cuts_at_a_break():
     assert not overlap.push(first).n_elems()
     rows = overlap.push(TemporalDictTensor(second, [2, 1], second.info))
     assert rows["count"].tolist() == [[0, 1, 2, 3], [0, 1, 2, 0]] and not rows["_truncated"].any()
+    assert not overlap.push(third[:0]).n_elems()
     rows = overlap.push(third[1:])
     assert replay(Counting(), rows)["count"].tolist() == [[2, 0, 1, 0]]
     assert rows["_truncated"].tolist() == [[True, False, False, False]]
+    assert overlap.push(third[:1])["count"].tolist() == [[2, 3, 0, 1]]  # it has waited
