@@ -8,9 +8,10 @@ weight w undoes the bias of prioritized replay, and is 1 without it.
 
 With `recurrent` it is R2D2 (Kapturowski et al., 2019). The buffer then holds rows of two segments,
 each with the state that it began from. That state is stale, so a burn-in warms it up first.
-Errors are taken between compressed values.
+Errors are taken after value rescaling.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -191,6 +192,21 @@ def q_and_target_of_rows(
     return out["q"].gather(2, index[..., None]).squeeze(2), y
 
 
+def burn_in_of(config: Config) -> int:
+    """The steps at the start of a row that only warm the hidden state up."""
+    return config.n_timesteps // 2 if config.burn_in is None else config.burn_in
+
+
+def burn_in_of_players(segments: TemporalDictTensor, config: Config) -> Tensor:
+    """The same in a game, `[B]`, for the rows that begin with `segments`.
+
+    A player makes only some of a game's steps. Its burn-in is shorter in proportion, and so never
+    reaches a row's second segment. At the start of an episode the state is exact, and needs none.
+    """
+    n_moves = segments.lengths.clamp(max=config.n_timesteps)
+    return burn_in_of(config) * n_moves // config.n_timesteps * ~segments["episode_start"][:, 0]
+
+
 class Learner(BaseLearner):
     """The agent and its target, the optimizer, and the replay buffer."""
 
@@ -206,20 +222,28 @@ class Learner(BaseLearner):
         capacity = task.capacity(config.buffer_size, config.n_envs * config.n_timesteps)
         alpha = config.priority_alpha if config.prioritized or config.recurrent else 0
         settings: dict[str, Any] = {"alpha": alpha, "seed": seed_for(config, "replay")}
+        settings["frame_stack"] = task.frame_stack
         self.buffer: Any
         if config.recurrent:
             self.overlap = Overlap()
-            self.buffer = SequenceBuffer(max(1, capacity // config.n_timesteps), **settings)
+            # Each step is in two rows. A player's rows are shorter, so a game needs more of them.
+            n_rows = max(1, capacity // config.n_timesteps)
+            min_steps = 2 * config.buffer_size if task.n_players else 0
+            self.buffer = SequenceBuffer(n_rows, min_steps=min_steps, **settings)
         else:
             self.n_step = NStep(config.n_steps, config.gamma)
-            self.buffer = ReplayBuffer(capacity, frame_stack=task.frame_stack, **settings)
+            self.buffer = ReplayBuffer(capacity, **settings)
 
     def store(self, batch: TemporalDictTensor) -> None:
         """Put `batch` into the buffer, and into the statistics of the observations."""
         task = self.task
+        if not batch.n_elems():  # in a game, no move's outcome may be known yet
+            return
         if self.config.recurrent:
             outcome = "_frame", "_reward", "_terminated", "_truncated"
             kept = task.observed(batch, "action", "last_action", *outcome)
+            if task.n_players:  # a row gets the info of its first segment
+                kept.info["burn_in"] = burn_in_of_players(batch, self.config)
             self.buffer.add(self.overlap.push(kept))
         else:
             self.buffer.add(task.to_store(self.n_step.push(task.for_learning(batch)), "action"))
@@ -236,11 +260,10 @@ class Learner(BaseLearner):
     def loss_on_rows(self, beta: float) -> tuple[Tensor, Tensor]:
         """The same for an agent with memory."""
         config, n_rows = self.config, max(1, self.config.batch_size // self.config.n_timesteps)
-        burn_in = config.n_timesteps // 2 if config.burn_in is None else config.burn_in
         rows = self.buffer.sample(n_rows, beta).to(config.device)
-        q, y = q_and_target_of_rows(self.agent, self.target, rows, burn_in, config)
-        learned = rows.mask()
-        learned[:, :burn_in] = False
+        burn_in = rows.info.get("burn_in", rows.lengths.new_tensor([burn_in_of(config)]))[:, None]
+        q, y = q_and_target_of_rows(self.agent, self.target, rows, int(burn_in.min()), config)
+        learned = rows.mask() & (torch.arange(q.shape[1], device=q.device) >= burn_in)
         # Mostly the largest error, since a mean would hide the one surprising step of a long row.
         errors = torch.where(learned, compressed(q.detach()) - compressed(y), 0).abs()
         priority = 0.9 * errors.amax(1) + 0.1 * errors.sum(1) / learned.sum(1).clamp(min=1)
@@ -264,6 +287,17 @@ class Learner(BaseLearner):
             gradient_step(self.optimizer, loss, config.max_grad_norm)
             terms = {"value_loss": loss, "q": q.mean()}
         return terms
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load every part. In a game, rows that were saved without a burn-in get one of 0."""
+        if self.config.recurrent and self.task.n_players:
+            buffer, overlap = dict(state["buffer"]), dict(state["overlap"])
+            if items := buffer["items"]:
+                buffer["items"] = {"info/burn_in": 0 * items["lengths"]} | items
+            if overlap:
+                overlap["info"] = {"burn_in": 0 * overlap["lengths"]} | overlap["info"]
+            state = {**state, "buffer": buffer, "overlap": overlap}
+        super().load_state_dict(state)
 
 
 def train(
