@@ -144,7 +144,7 @@ class Run:
         self.n_new = sum(gathered(int(batch.lengths.sum())))
         self.step += self.n_new
         lag = self._batcher.policy_version - 1 - batch.info["policy_version"].double().mean()
-        self._metrics.add(batch, {"policy_lag": lag} | metrics)
+        self._metrics.add(batch, ({"policy_lag": lag} if batch.n_elems() else {}) | metrics)
         is_due = self.step - self._metrics.logged >= self._config.steps / _LOG_POINTS
         row, journal = self._metrics.row(self.step) if is_due else None, self._journal
 
