@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, SupportsFloat, SupportsIndex
 
 from .files import Appender, Folder
-from .table import COLUMNS, ESCAPED, csv_row, drop_rows_after
+from .spreadsheets import COLUMNS
+from .table import ESCAPED, csv_row, drop_rows_after
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .files import find_files
+from .spreadsheets import COLUMNS, Table, parse
 
 if TYPE_CHECKING:
     import pandas as pd
 
-COLUMNS = ["step", "name", "value", "wall_time"]  # the header is the mark of format version 1
 ESCAPED = ("=", "+", "-", "@", "'")  # a spreadsheet would not show a cell that starts so as text
 
-Row = tuple[int, str, float, float]
+# A line as a `Logger` writes it, and the beginning of one.
+_LOGGED = re.compile(
+    rb'-?\d+,([^,"]+|"([^"]|"")+"),(?!\d{10}\.)-?(\d+[.e][-+\de]+|inf|nan),\d{10}\.\d+\n?'
+)
+_BEGUN = re.compile(
+    rb'-?\d*(,(?!\d+[;\t])([^,"]*|"([^"]|"")*"?)(,[-+.\w]*(,\d{0,9}(\.\d*)?)?)?)?\0*'
+)
 
 
 def read_runs(*folders: str | os.PathLike[str]) -> pd.DataFrame:
@@ -44,19 +52,22 @@ def read_runs(*folders: str | os.PathLike[str]) -> pd.DataFrame:
     rows = [
         (str(file.parent), step, name.removeprefix("'"), value, wall_time)
         for file in files.values()
-        for step, name, value, wall_time in _read(file)[1]
+        for step, name, value, wall_time, *_ in _read(file).rows
     ]
     dtypes: Any = {"run": str, "step": "int64", "name": str, "value": float, "wall_time": float}
     return pd.DataFrame(rows, columns=list(dtypes)).astype(dtypes)
 
 
 def drop_rows_after(step: int, file: Path) -> None:
-    """Rewrite `file` in one move, without its later rows or a line that a kill cut short."""
-    header, rows = _read(file)
-    if header != COLUMNS:  # columns that someone added would be lost
-        raise _not_ours(file, "its header differs")
+    """Rewrite `file` in one move, without its later rows or a line that a kill cut short.
+
+    It gets the `Logger`'s own format again. Notes and columns that someone added are kept.
+    """
+    table = _read(file)
+    kept = (row for row in table.rows if row[0] <= step)
+    lines = [*table.notes, COLUMNS + table.added, *kept]
     partial = file.with_name(file.name + ".partial")
-    partial.write_bytes(csv_row(*COLUMNS) + b"".join(csv_row(*r) for r in rows if r[0] <= step))
+    partial.write_bytes(b"".join(csv_row(*cells) for cells in lines))
     partial.replace(file)
 
 
@@ -67,34 +78,32 @@ def csv_row(*cells: object) -> bytes:
     return text.getvalue().encode()
 
 
-def _read(file: Path) -> tuple[list[str], list[Row]]:
-    """The header and the rows."""
+def _read(file: Path) -> Table:
     lines = file.read_bytes().splitlines(keepends=True)
-    if lines and _is_cut_short(lines[-1]):
-        lines.pop()
+    last = lines[-1] if lines else b"\n"
+    is_begun = _BEGUN.fullmatch(last) or csv_row(*COLUMNS).startswith(last)
+    if not is_begun or last.endswith((b"\n", b"\r")):
+        return _table(lines, file)
+    # A last line without its end was cut short, or is being written, unless its time is all there.
+    with contextlib.suppress(ValueError):
+        table = _table(lines, file)
+        if table.rows and table.rows[-1][3] >= 1e9:
+            return table
+    return _table(lines[:-1], file)
+
+
+def _table(lines: list[bytes], file: Path) -> Table:
+    # A run that is still going appends in its own format, whatever a spreadsheet made of the rest.
+    n = len(lines)
+    while n and _LOGGED.fullmatch(lines[n - 1]):
+        n -= 1
     try:
-        table = csv.reader(line.decode("utf-8-sig") for line in lines)
-        header, *rows = [cells for cells in table if any(map(str.strip, cells))] or [COLUMNS]
-        step, name, value, time = (header.index(column) for column in COLUMNS)
-        return header, [
-            (int(float(row[step])), row[name], float(row[value]), float(row[time])) for row in rows
-        ]
-    except (ValueError, IndexError, OverflowError, csv.Error) as error:
-        raise _not_ours(file, error) from None
-
-
-def _is_cut_short(line: bytes) -> bool:
-    """A last line without its end is still being written, unless its time is all there."""
-    if line.endswith((b"\n", b"\r")):
-        return False
-    try:
-        return line.count(b",") < 3 or float(line.rpartition(b",")[2].strip(b'"')) < 1e9
-    except ValueError:
-        return True
-
-
-def _not_ours(file: Path, reason: object) -> ValueError:
-    return ValueError(
-        f"{file} is not as a Logger wrote it ({reason}). It must be UTF-8, with commas between "
-        f"the columns {', '.join(COLUMNS)}. Restore it, or move it away."
-    )
+        text = [line.decode("utf-8-sig") for line in lines]
+        table = parse(text[:n] or text)
+        for step, name, value, wall_time in csv.reader(text[n:]):
+            table.rows.append((int(step), name, float(value), float(wall_time)))
+    except UnicodeDecodeError:
+        raise ValueError(f'{file} is not in UTF-8. Save it again as "CSV UTF-8".') from None
+    except (ValueError, csv.Error) as error:
+        raise ValueError(f"{file} cannot be read as a run's metrics: {error}.") from None
+    return table
