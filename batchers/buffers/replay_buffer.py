@@ -201,7 +201,8 @@ class ReplayBuffer:
 
     def _places(self, numbers: Array) -> Array:
         """Where the items with these numbers lie in the arrays."""
-        return (numbers - self._offset) % self.capacity
+        places: Array = (numbers - self._offset) % self.capacity
+        return places
 
     def _allocate(self, like: Arrays) -> None:
         for key in like.keys() & {"index", "weight"}:

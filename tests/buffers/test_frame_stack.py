@@ -125,9 +125,10 @@ def test_the_stored_sample_opens():
         ReplayBuffer(4).load_state_dict(state)
 
 
-def test_dqn_finds_the_stack_resumes_exactly_and_notices_a_damaged_image(tmp_path):
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_dqn_finds_the_stack_resumes_exactly_and_notices_a_damaged_image(tmp_path, recurrent):
     own = {"wrappers": [["gymnasium.wrappers:FrameStackObservation", {"stack_size": 4}]]}
-    own |= {"steps": 192, "updates_per_step": 0.05}
+    own |= {"steps": 192, "updates_per_step": 0.05, "recurrent": recurrent}
     with pytest.raises(KeyboardInterrupt):
         train("dqn", Noise, interrupt_at(96), logdir=tmp_path / "a", **own)
     assert_same_run(resume(tmp_path / "a"), train("dqn", Noise, logdir=tmp_path / "b", **own))
