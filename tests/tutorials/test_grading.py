@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from batchers.tutorials import EXERCISES
-from batchers.tutorials.grade import running
+from batchers.tutorials.grade import usage
 from batchers.tutorials.grade.__main__ import main
 from batchers.tutorials.grade.course import course, lessons_in
 from batchers.tutorials.grade.reading import read_notebook
@@ -61,8 +61,12 @@ def hand_in(folder, files):
     return folder
 
 
-def grade(submissions, *flags):
-    """The rows by student, each with its feedback's text, and the summary."""
+def grade(submissions, *flags, isolated=False):
+    """The rows by student, each with its feedback's text, and the summary.
+
+    Each sandbox imports torch anew, so most tests do without.
+    """
+    flags = flags if isolated else ("--no-sandbox", *flags)
     out = submissions.parent / "out"
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "__main__", ModuleType("__main__"))  # or workers import pytest
@@ -190,7 +194,8 @@ def assert_all_end(pids):
                 time.sleep(0.05)
 
 
-def test_endless_answers_are_stopped_and_no_process_is_left(tmp_path):
+def test_endless_answers_are_stopped_and_no_process_is_left(tmp_path, monkeypatch):
+    monkeypatch.setattr(usage, "SPARE_IDLE_SECONDS", 0)
     record = tmp_path / "pids"
     answers = {
         "swallows": starting_a_child(record, FOREVER, new_session=True),
@@ -199,16 +204,50 @@ def test_endless_answers_are_stopped_and_no_process_is_left(tmp_path):
         "right": starting_a_child(record, f"return {FORMULA}"),
     }
     files = {f"{name}.ipynb": notebook(answer) for name, answer in answers.items()}
-    rows, _ = grade(hand_in(tmp_path / "class", files), "--timeout", "3")
+    rows, _ = grade(hand_in(tmp_path / "class", files), "--timeout", "1")
     assert [rows[name]["total"] for name in answers] == ["2", "2", "2", "3"]
-    assert all("Stopped after 3 s" in rows[name]["text"] for name in ("swallows", "in C"))
+    assert "it slept or waited for 1 s" in rows["swallows"]["text"]
+    assert "Stopped after 1 s of CPU time" in rows["in C"]["text"]
     pids = record.read_text().split()
     assert len(set(pids[::2])) == len(answers)
     assert_all_end(pids)
 
 
+def test_time_off_the_processor_is_not_counted(tmp_path):
+    answer = ["k = time.sleep(1.5)", mask(f"k\nreturn {FORMULA}")]
+    rows, _ = grade(hand_in(tmp_path / "class", {"ana.ipynb": notebook(*answer)}), "--timeout", "1")
+    assert rows["ana"]["total"] == "3"
+
+
+def test_waiting_for_a_core_is_neither_cpu_time_nor_sleep(monkeypatch):
+    monkeypatch.setattr(usage, "SPARE_IDLE_SECONDS", 0)
+    monkeypatch.setattr(usage, "_cpu_seconds", lambda processes: 0.0)
+    waiting = usage.Usage(os.getpid())  # which is runnable whenever it looks at itself
+    monkeypatch.setattr(waiting, "_processes", lambda: [psutil.Process()])
+    waiting.begin(0.1)
+    assert not any(waiting.excess() for _ in range(100))
+
+
+def test_the_limits_count_an_answers_other_processes(tmp_path, monkeypatch):
+    monkeypatch.setattr(usage, "MAX_MEGABYTES", 100)
+    monkeypatch.setattr(usage, "MAX_PROCESSES", 5)
+    programs = {
+        "CPU time": "while True: pass",
+        "MB of memory": "import time; kept = b'x' * 400_000_000; time.sleep(200)",
+        "processes": "import os, time; [os.fork() for _ in range(3)]; time.sleep(200)",
+    }
+    files = {
+        f"{limit}.ipynb": notebook(mask(f"subprocess.run([sys.executable, '-c', {program!r}])"))
+        for limit, program in programs.items()
+    }
+    for limit, timeout in zip(programs, ("1", "20", "20"), strict=True):
+        name = f"{limit}.ipynb"
+        folder = hand_in(tmp_path / limit / "class", {name: files[name]})
+        assert f"{limit}. Look for" in grade(folder, "--timeout", timeout)[0][limit]["text"]
+
+
 def test_an_answer_that_fills_the_memory_is_stopped(tmp_path, monkeypatch):
-    monkeypatch.setattr(running, "MAX_MEGABYTES", 100)
+    monkeypatch.setattr(usage, "MAX_MEGABYTES", 100)
     answer = mask(f"kept = b'x' * 150_000_000\n{FOREVER}")
     rows, _ = grade(hand_in(tmp_path / "class", {"ana.ipynb": notebook(answer)}))
     assert rows["ana"]["total"] == "2"
@@ -224,6 +263,7 @@ def test_an_interrupted_command_leaves_no_process_and_no_results(tmp_path, endin
     record, out = tmp_path / "pids", tmp_path / "out"
     files = {"ana.ipynb": notebook(starting_a_child(record, FOREVER))}
     command = ["-m", "batchers.tutorials.grade", hand_in(tmp_path / "class", files), "--out", out]
+    command.append("--no-sandbox")
     with subprocess.Popen(
         [sys.executable, *command],
         cwd=ROOT,
@@ -237,9 +277,8 @@ def test_an_interrupted_command_leaves_no_process_and_no_results(tmp_path, endin
             time.sleep(0.05)
         started = [child.pid for child in psutil.Process(grader.pid).children(recursive=True)]
         grader.send_signal(ending)
-        printed, errors = grader.communicate()
+        errors = grader.communicate()[1]
     assert (grader.returncode, errors.split()[0]) == (130, "Interrupted.")
-    assert "no sandbox" in printed
     assert set(map(int, record.read_text().split())) < set(started)
     assert_all_end(started)
     assert not list(out.iterdir())

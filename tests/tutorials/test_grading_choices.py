@@ -66,7 +66,7 @@ def test_the_first_twelve_lessons_are_worth_what_they_were():
 def test_a_stage_gets_its_time_limit_on_top_of_the_timeout(tmp_path, monkeypatch):
     for exercise in ("00.make_mask", "00.masked_mean", "00.last_values"):
         monkeypatch.setitem(TIME_LIMITS, exercise, 60)
-    slow = notebook("k = time.sleep(0.3)", mask(f"k\nreturn {FORMULA}"))
+    slow = notebook("k = sum(range(2 * 10**7))", mask(f"k\nreturn {FORMULA}"))
     rows, _ = grade(hand_in(tmp_path / "class", {"ana.ipynb": slow}), "--timeout", "0.01")
     assert rows["ana"]["total"] == "3"
 
@@ -118,6 +118,7 @@ CHECKS = {"00.double": bare, "0.square": lambda f: f(3) == 9, "00.half": lambda 
     assert [(row["total"], row["out_of"]) for row in rows.values()] == [("5", "6"), ("3", "6")]
     assert rows["bo"]["text"].count("not the one that the check expects") == 2
     assert "00.half: 0 of 2" in summary
+    assert "00.half: every answer ended in NameError" in summary
     assert "NameError: name 'typo'" in rows["ana"]["text"]
 
 

@@ -11,6 +11,7 @@ import pytest
 from batchers.tutorials.grade import finding
 from batchers.tutorials.grade.__main__ import main
 from batchers.tutorials.grade.course import lessons_in
+from batchers.tutorials.grade.downloads import find_submitters
 from batchers.tutorials.grade.finding import File, find_files
 from batchers.tutorials.grade.marking import Result
 from batchers.tutorials.grade.reading import read_notebook
@@ -32,6 +33,12 @@ def zipped(files):
     return buffer.getvalue()
 
 
+def owners(paths, book=None):
+    files = [File(tuple(path.split("/"))) for path in paths]
+    known = Owners(1, COURSE, find_submitters(files, 1, book))
+    return [" and ".join(map(str, known.of(file, is_notebook=True))) for file in files]
+
+
 @pytest.mark.parametrize(
     ("path", "student"),
     [
@@ -50,11 +57,72 @@ def zipped(files):
         ("leeana_LATE_4711_880123_a.ipynb", "leeana (4711)"),
         ("ana/backup_20250131_120000_a.ipynb", "ana"),
         ("hw_2025_123456_ana.ipynb", "hw_2025_123456_ana"),
+        ("leeana_57_880123_10_actors_and_a_learner_ddpg.ipynb", "leeana (57)"),
+        ("leeana_2045_880123_a.ipynb", "leeana (2045)"),
+        ("leeana_20481234_880123_a.ipynb", "leeana (20481234)"),
+        ("leeana_4711_880123_20481234_a.ipynb", "leeana (4711)"),
+        ("team_101_4711_880123_a.ipynb", "team_101 (4711)"),
+        ("team_7_LATE_4711_880123_a.ipynb", "team_7 (4711)"),
+        ("red_team_4711_880123_a.ipynb", "red_team (4711)"),
+        ("Default group_assignsubmission_file/a.ipynb", "Default group"),
+        ("leeana_4711_880123_Bo Ng_43_assignsubmission_file_a.ipynb", "leeana (4711)"),
+        ("leeana_4711_880123_a.zip/Bo Ng_43_assignsubmission_file/a.ipynb", "leeana (4711)"),
+        ("Ana Lee_41_assignsubmission_file_ngbo_4714_880123_a.ipynb", "Ana Lee (41)"),
+        ("Ana_41_assignsubmission_file/assignment_5_export/submission_2/a.ipynb", "Ana (41)"),
     ],
 )
 def test_a_path_names_its_student(path, student):
-    (owner,) = Owners(1, COURSE, {}).of(File(tuple(path.split("/"))), is_notebook=True)
-    assert str(owner) == student
+    assert owners([path]) == [student]
+
+
+@pytest.mark.parametrize(
+    "expected",
+    [
+        {f"cs_101_{n}.ipynb": f"cs_101_{n}" for n in ("123456_ana", "123457_bo")},
+        {f"lab_{n}.ipynb": f"lab_{n}" for n in ("1_123456_ana", "2_123457_bo")},
+        {f"{n}_2025_123456_a.ipynb": f"{n}_2025_123456_a" for n in ("ana", "bo")},
+        {"ana/hw_123_45678_a.ipynb": "ana", "bo/hw_123_45678_a.ipynb": "bo"},
+        {"ana/Bo_43_assignsubmission_file/a.ipynb": "ana", "bo/a.ipynb": "bo"},
+        {
+            "monday/Ana_41_assignsubmission_file/a.ipynb": "Ana (41)",
+            "friday/Bo_43_assignsubmission_file/a.ipynb": "Bo (43)",
+        },
+        {
+            "all.zip/leeana_57_880123_a.ipynb": "leeana (57)",
+            "all.zip/ngbo_2025_880124_a.ipynb": "ngbo (2025)",
+            "all.zip/team_2_9_880125_a.ipynb": "team_2 (9)",
+            "late/a.ipynb": "late",
+        },
+    ],
+)
+def test_the_names_in_a_class_are_judged_together(expected):
+    assert owners(expected) == list(expected.values())
+
+
+def test_a_zip_named_after_one_student_and_a_group_with_a_dot_lose_no_work(tmp_path):
+    paths = [".NET_7_assignsubmission_file/a.ipynb", "ana/a.ipynb", "bo/a.ipynb"]
+    hand_in(tmp_path, {"ana.zip": zipped(dict.fromkeys(paths, GOOD))})
+    assert [(f.path, f.content) for f in find_files(tmp_path / "ana.zip")] == [
+        (path, GOOD) for path in paths
+    ]
+
+
+@posix
+def test_a_students_link_leads_to_nobody_elses_files(tmp_path):
+    hand_in(tmp_path, {"class/ana/a.ipynb": FLAWED, "late/bo/a.ipynb": GOOD, "own/exam.pdf": b""})
+    (tmp_path / "class/bo").symlink_to(tmp_path / "late/bo")  # the teacher's link
+    (tmp_path / "class/ana/b.ipynb").symlink_to("../bo/a.ipynb")
+    (tmp_path / "class/ana/c").symlink_to(tmp_path / "own")
+    rows, _ = grade(tmp_path / "class")
+    assert {name: row["total"] for name, row in rows.items()} == {"ana": "2", "bo": "3"}
+    assert "b.ipynb: a link" in rows["ana"]["text"] and "exam" not in rows["ana"]["text"]
+
+
+def test_an_enormous_notebook_does_not_hold_up_the_class(tmp_path):
+    files = {"ana.ipynb": notebook(RIGHT, "k = 0\n" * 500_000), "bo.ipynb": GOOD}
+    rows, summary = grade(hand_in(tmp_path / "class", files))
+    assert (rows["ana"]["total"], rows["bo"]["total"]) == ("0", "3")
+    assert "ana.ipynb: has more than 20,000 lines" in summary
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -161,7 +229,10 @@ def test_names_stay_text_in_the_table_and_in_paths(tmp_path):
         (["class", "--column", "Lab"], "Give --gradebook too"),
         (["class", "--gradebook", "absent.csv"], "Cannot read absent.csv"),
         (["class", "--checks", "absent.py"], "Cannot read absent.py"),
-        (["class"], "no notebook of the course that could be graded.\n  a.pdf: not a notebook"),
+        (
+            ["class", "--no-sandbox"],
+            "no notebook of the course that could be graded.\n  a.pdf: not a notebook",
+        ),
         (["--help"], "sandbox"),
     ],
 )

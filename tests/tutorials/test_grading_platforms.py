@@ -14,8 +14,8 @@ from batchers.tutorials.grade.marking import Result
 from batchers.tutorials.grade.reporting import write_reports
 from batchers.tutorials.grade.students import Student
 
-from .test_grading import grade, hand_in
-from .test_grading_files import FLAWED, GOOD, zipped
+from .test_grading import LESSONS, grade, hand_in
+from .test_grading_files import FLAWED, GOOD, owners, zipped
 
 METADATA = """---
 submission_11:
@@ -157,6 +157,15 @@ def moodle(name, id_):
         (WORKSHEET, [moodle("Red", "7"), moodle("Red", "8")], set(), "be Red (7) or Red (8)"),
         (WORKSHEET, [moodle("Bo Ng", "43")], set(), "cannot be changed"),
         ("Identifier,Grade\nParticipant 41,\n", [moodle("Participant", "41")], {1}, ""),
+        (WORKSHEET, [Student("Ana OLee (41)"), Student("Zoë Roy (41)")], {1}, "has no row"),
+        (WORKSHEET, [Student("Red (7)")], {1, 2}, ""),
+        (
+            "Identifier,Full name,Group,Grade\nParticipant 7,李明,A,\n",
+            [moodle("B", "7")],
+            set(),
+            "no",
+        ),
+        ("Identifier,Group,Grade\nParticipant 7,A,\n", [moodle("B", "7")], set(), "no row"),
         (EXPORT, [moodle("Ana Lee", "41"), moodle("Zoë Roy", "42")], {3}, "row 2, Ana Lee (ana@"),
         (EXPORT, [Student("roy_zoë"), Student("ANA2@example.edu"), Student("0123")], {1, 2, 3}, ""),
         (EXPORT, [Student("Zoë Roy"), Student("zoe@example.edu")], set(), "could be Zoë Roy or"),
@@ -203,6 +212,7 @@ def test_a_gradebook_keeps_the_form_it_was_saved_in(
         (CANVAS.replace("Lab 10", "Lab 1"), "Lab 1", "2 columns of grades named"),
         (CANVAS.replace("10.00,5", "0.00,5"), "Lab 1", "row 3: .* maximum '0.00'"),
         (CANVAS.replace("10.00,5", '"1,000",5'), "Lab 1", "maximum '1,000'"),
+        (CANVAS.replace("4712", "4.71E+03"), "Lab 1", "row 5: a spreadsheet has rounded the ID"),
         (CANVAS.replace("Points Possible", ""), "Lab 1", "0 rows"),
         (CANVAS.replace('"Ng, Bo"', '"Ng, Bo'), "Lab 1", "row 7"),
         (WORKSHEET.replace("- good", "good, Ana"), None, "row 2: more cells than headings"),
@@ -220,6 +230,94 @@ def test_a_gradebook_keeps_the_form_it_was_saved_in(
 def test_a_gradebook_that_cannot_be_filled_is_explained(tmp_path, content, column, words):
     with pytest.raises(InputError, match=words):
         filled(tmp_path, content, {}, column)
+
+
+@pytest.mark.parametrize(
+    ("groups", "folder", "rows"),
+    [
+        (["Lab 1 Group 2", "Lab 2 Group 1"], "Lab 1 Group 2", {1}),
+        (["Lab 1 Group 2", "Lab 2 Group 1"], "Lab 2 Group 1", {2}),
+        (["Red Blue", "Blue Red", "Red Blue"], "Red Blue", {1, 3}),
+        (["A.1", "A-1", "a-1", "A 1"], "A-1", {2}),
+        (["R&D: team_1/2", "RD"], "RD team 12", {1}),
+        (["1/2", "12"], "12", set()),  # Moodle gives both the same folder
+    ],
+)
+def test_a_moodle_group_gets_only_its_own_marks(tmp_path, groups, folder, rows):
+    lines = [f"Participant {n},Student {n},{group}," for n, group in enumerate(groups)]
+    book = "\n".join(["Identifier,Full name,Group,Grade", *lines])
+    result = filled(tmp_path, book, {moodle(folder, "1"): 2})
+    assert changes(book, result.content.decode()) == {(row, 3): "2" for row in rows}
+
+
+IDS = """\
+Student,ID,Lab 1 (901)
+Points Possible,,3
+"Lee, Ana",57,
+"Roy, Zoë",2045,
+"Ng, Bo",20481234,
+"Wu, Al",101,
+"Orr, Cy",4711,
+"Paz, Di",2025,
+"""
+
+
+@pytest.mark.parametrize(
+    ("path", "student"),
+    [
+        ("leeana_57_9_a.ipynb", "leeana (57)"),
+        ("royzoë_LATE_2045_880123_a.ipynb", "royzoë (2045)"),
+        ("pazdi_2025_880123_a.ipynb", "pazdi (2025)"),
+        ("leeana_57_2045_880123_a.ipynb", "leeana (57)"),
+        ("team_101_57_900_a.ipynb", "team_101 (57)"),
+        ("team_2026_4711_880123_a.ipynb", "team_2026 (4711)"),
+        ("team_101_999_880123_a.ipynb", "team_101 (999)"),  # who has left the course
+        ("red_101_880123_10_actors.ipynb", "red (101)"),
+        ("Ana Lee/ngbo_20481234_880123_a.ipynb", "Ana Lee"),
+    ],
+)
+def test_canvass_gradebook_says_which_number_is_the_user(tmp_path, path, student):
+    (tmp_path / "book.csv").write_text(IDS, "utf-8")
+    assert owners([path], read_gradebook(tmp_path / "book.csv", None)) == [student]
+
+
+def test_canvass_ids_of_any_length_and_a_group_get_their_marks(tmp_path):
+    files = {
+        "leeana_57_880121_a.ipynb": GOOD,
+        "royzoë_2045_880122_a.ipynb": FLAWED,
+        "ngbo_20481234_880123_a.ipynb": GOOD,
+        "team_101_4711_880124_a.ipynb": FLAWED,
+        "pazdi (2025)/late.ipynb": GOOD,
+    }
+    hand_in(tmp_path, {"class.zip": zipped(files), "book.csv": IDS.encode()})
+    _, summary = grade(tmp_path / "class.zip", "--gradebook", str(tmp_path / "book.csv"))
+    written = cells((tmp_path / "out/gradebook.csv").read_text("utf-8"))
+    assert [row[2] for row in written[2:]] == ["3", "2", "3", "", "2", "3"]
+    assert "other members\n  team_101 (4711): entered in row 7" in summary
+
+
+def test_ids_that_were_saved_as_decimals_are_found(tmp_path):
+    book = CANVAS.replace("4711,", "4711.0,").replace("0124", "124.0")
+    result = filled(tmp_path, book, {Student("a", "4711", "Canvas"): 3, Student("124"): 0}, "Lab 1")
+    assert changes(book, result.content.decode()) == {(3, 6): "10", (4, 6): "0"}
+
+
+def test_a_students_own_metadata_is_not_read():
+    paths = [
+        f"Ana_41_assignsubmission_file/{n}" for n in ("submission_metadata.yml", "submission_1/a")
+    ]
+    assert owners(paths) == ["", "Ana (41)"]
+
+
+def test_one_students_extra_lesson_lowers_nobodys_grade(tmp_path):
+    files = {
+        "Zoë Roy/a.ipynb": GOOD,
+        "0123/a.ipynb": GOOD,
+        "0123/b.ipynb": LESSONS["05"].read_bytes(),
+    }
+    hand_in(tmp_path, {"class.zip": zipped(files), "book.csv": EXPORT.encode()})
+    with pytest.raises(SystemExit, match=r"00 by 2, 05 by 1\..*--lessons"):
+        grade(tmp_path / "class.zip", "--gradebook", str(tmp_path / "book.csv"))
 
 
 def test_another_classs_gradebook_is_refused_before_any_grading(tmp_path, capsys):

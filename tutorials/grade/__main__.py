@@ -5,22 +5,20 @@ import io
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 from .course import choose, course
+from .downloads import find_submitters
 from .errors import InputError
 from .filling import require_a_match
 from .finding import find_files
 from .gradebook import read_gradebook
-from .gradescope import read_submitters
+from .installation import installed_paths
 from .private import read_checks
+from .sandbox import Sandbox
 from .students import Owners
-
-_WARNING = (
-    "Grading runs the students' code with your rights. It is no sandbox: "
-    "use a container or a virtual machine for work that you do not trust."
-)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -40,25 +38,43 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _grade(options: argparse.Namespace) -> None:
     try:
-        from .marking import grade_files
+        from .marking import grade_files, require_common_lessons
         from .reporting import not_graded, write_reports
+        from .running import Runner
     except ModuleNotFoundError as error:
         sys.exit(f"The grader needs {error.name}. Run: pip install ipython psutil")
     root, out = options.submissions, options.out
-    private, own = read_checks(options.checks) if options.checks else (None, [])
-    lessons = course(own)
+    installed = installed_paths()  # before the teacher's checks import modules of their own
+    private = read_checks(options.checks) if options.checks else None
+    lessons = course(private.exercises if private else ())
     named = choose(lessons, options.lessons) if options.lessons else []
     book = read_gradebook(options.gradebook, options.column) if options.gradebook else None
     _prepare(root, out)
     # A first look at who handed in, which keeps no notebook in memory.
-    files = [file if file.is_metadata else replace(file, content=b"") for file in find_files(root)]
-    owners = Owners(options.level, lessons, read_submitters(files))
+    files = [
+        file if file.is_metadata else replace(file, content=b"")
+        for file in find_files(root, options.level)
+    ]
+    owners = Owners(options.level, lessons, find_submitters(files, options.level, book))
     if book is not None:
         require_a_match(book, {s for file in files for s in owners.of(file, is_notebook=False)})
+        if not named:
+            require_common_lessons(root, owners)
 
-    print(_WARNING, end="\n\n", flush=True)
+    sandbox = None
+    if not options.no_sandbox:
+        hidden = [root, out, options.gradebook, options.checks]
+        sandbox = Sandbox(installed, [path for path in hidden if path is not None])
+        if private is not None and private.has_unnamed_data:
+            raise InputError(private.explain_failure("it looks for files that it does not name"))
+        for path in private.data if private else ():
+            print(f"The checks can read {path}, and so can the answers that they judge.")
+    if private is not None:
+        with closing(Runner(options.timeout, private, sandbox)) as trial:
+            trial.start()
+
     results = []
-    for result in grade_files(root, owners, named, private, options.timeout):
+    for result in grade_files(root, owners, named, private, options.timeout, sandbox):
         results.append(result)
         for marks in result.marks:
             print(f"{marks.points} of {len(marks.verdicts)}  {result.path}", flush=True)
@@ -78,7 +94,8 @@ def _grade(options: argparse.Namespace) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m batchers.tutorials.grade",
-        description=f"Grade the course's notebooks with the package's own checks. {_WARNING}",
+        description="Grade the course's notebooks with the package's own checks. Each notebook "
+        "runs in a sandbox, which needs Linux and bubblewrap.",
     )
     parser.add_argument(
         "submissions",
@@ -99,8 +116,8 @@ def _parser() -> argparse.ArgumentParser:
         type=float,
         default=20,
         metavar="S",
-        help="seconds for one answer, with the code that it needs. An assignment's stage gets its "
-        "own time limit on top (default: 20)",
+        help="seconds of CPU time for one answer, with the code that it needs. An assignment's "
+        "stage gets its own time limit on top (default: 20)",
     )
     parser.add_argument(
         "--level",
@@ -134,6 +151,12 @@ def _parser() -> argparse.ArgumentParser:
         type=_path,
         metavar="FILE",
         help='a Python file with checks of your own exercises: CHECKS = {"lab1.entropy": function}',
+    )
+    parser.add_argument(
+        "--no-sandbox",
+        action="store_true",
+        help="run the students' code with your rights, so that it can read and change your files "
+        "and everyone's marks. For a container that holds nothing else, or work that you trust",
     )
     return parser
 

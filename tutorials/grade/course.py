@@ -64,7 +64,7 @@ def lessons_in(notebook: Notebook, among: list[Lesson], named: list[Lesson]) -> 
     A teacher's notebook has no known title and no `check`, and may have begun as a lesson's copy.
     """
     code = "\n".join(notebook.code.values())
-    defined = set(re.findall(r"^\s*(?:def|class)\s+(\w+)", code, re.MULTILINE))
+    defined = set(re.findall(r"^[ \t]*(?:def|class)\s+(\w+)", code, re.MULTILINE))
     checked = {exercise for exercise, name in checked_names(notebook) if name in defined}
     headings = {line.strip("# ") for line in notebook.text.splitlines()}
     known = [

@@ -1,7 +1,6 @@
 """Finds each student's row in a gradebook. Where there is a doubt, the row is left as it is."""
 
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -9,9 +8,11 @@ from dataclasses import dataclass
 from .errors import InputError
 from .finding import printable
 from .gradebook import Gradebook, Row
+from .names import letters, moodle_folder, words
 from .students import Student
 
 _GRADE = re.compile(r"-?\d+([.,]\d+)?")
+_NAME_AND_ID = re.compile(r"(?P<name>.+) \((?P<id>[^()]+)\)")  # as the grader writes a student
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ def fill(book: Gradebook, totals: Mapping[Student, int | None], out_of: int) -> 
     for student, rows in matches:
         for row in rows:
             claims[row].append(student)
-    grades, left, replaced = {}, [], []
+    grades, left, replaced, renamed = {}, [], [], []
     for student, rows in matches:
         total = totals[student]
         if reason := _obstacle(student, rows, claims):
@@ -38,6 +39,8 @@ def fill(book: Gradebook, totals: Mapping[Student, int | None], out_of: int) -> 
         else:
             (row,) = rows
             grades[row] = grade = round(total * (row.maximum or out_of) / out_of, 2)
+            if student.platform == "Canvas" and letters(student.name) != letters(row.name):
+                renamed.append(f"{student}: entered in {row}")
             if _GRADE.fullmatch(row.grade) and float(row.grade.replace(",", ".")) != grade:
                 replaced.append(f"{row}: {row.grade} is now {grade:g}")
     maxima = ", ".join(sorted({f"{row.maximum:g}" for row in book.rows if row.maximum}))
@@ -49,6 +52,7 @@ def fill(book: Gradebook, totals: Mapping[Student, int | None], out_of: int) -> 
         f"The points are {scale}.",
         {
             "Students who were not entered in the gradebook": left,
+            "Matched by Canvas's id alone. For a group, enter its other members": renamed,
             "Rows with no submission, left as they were": [
                 str(row) for row in book.rows if row not in claims
             ],
@@ -57,9 +61,13 @@ def fill(book: Gradebook, totals: Mapping[Student, int | None], out_of: int) -> 
     )
 
 
+def has_a_row(student: Student, book: Gradebook) -> bool:
+    return any(_matches(student, book))
+
+
 def require_a_match(book: Gradebook, students: Collection[Student]) -> None:
     """Refuse another class's gradebook before any time is spent."""
-    if students and not any(rows for student in students for rows in _matches(student, book)):
+    if students and not any(has_a_row(student, book) for student in students):
         raise InputError(
             f"None of the students, such as {min(map(str, students))}, is among the "
             f"{len(book.rows)} in {book.table.path}. Export the gradebook of this class and "
@@ -69,11 +77,21 @@ def require_a_match(book: Gradebook, students: Collection[Student]) -> None:
 
 def _matches(student: Student, book: Gradebook) -> list[list[Row]]:
     """For each person behind a submission, the rows that could be theirs."""
-    if student.platform == book.platform == "Moodle":  # whose folder may be a whole group's
-        words = _words(student.name)
-        if members := [[row] for row in book.rows if row.group and _words(row.group) == words]:
-            return members
+    if book.platform == "Moodle" and (members := _members(student, book)):
+        is_one_group = len({row.group for row in members}) == 1
+        return [[row] for row in members] if is_one_group else [members]
     return [[row for row in book.rows if _could_be(student, row, book)]]
+
+
+def _members(student: Student, book: Gradebook) -> list[Row]:
+    """The rows of the Moodle group that a folder is named after."""
+    if student.platform not in ("Moodle", None):
+        return []
+    names = {student.name}
+    if student.platform is None and (late := _NAME_AND_ID.fullmatch(student.name)):
+        names.add(late["name"])
+    folders = set(map(moodle_folder, names))
+    return [row for row in book.rows if row.group and moodle_folder(row.group) in folders]
 
 
 def _could_be(student: Student, row: Row, book: Gradebook) -> bool:
@@ -81,14 +99,26 @@ def _could_be(student: Student, row: Row, book: Gradebook) -> bool:
     if student.platform == book.platform == "Canvas":
         return row.id == student.id
     if student.platform == book.platform == "Moodle":
-        # A group's number may be some participant's too. Words with accents may be garbled.
-        return row.id == student.id and all(
-            word in _words(student.name) for word in _words(row.name) if word.isascii()
-        )
+        return row.id == student.id and _is_participant(student.name, row)
     handles = {handle.casefold() for handle in row.handles}
     if student.platform == "Gradescope":
         return student.id.casefold() in handles or student.email.casefold() in handles
-    return student.name.casefold() in handles or _words(student.name) == _words(row.name) != []
+    if student.platform is None and (late := _NAME_AND_ID.fullmatch(student.name)):
+        has_id = late["id"].casefold() in {row.id, *handles}
+        if has_id and letters(late["name"]) == letters(row.name):
+            return True
+    return student.name.casefold() in handles or words(student.name) == words(row.name) != []
+
+
+def _is_participant(folder: str, row: Row) -> bool:
+    """Whether a Moodle folder has the row's name. Its number alone may be that of a group."""
+    if row.group and folder.startswith(f"{moodle_folder(row.group)}-"):  # as older Moodles write
+        folder = folder.removeprefix(f"{moodle_folder(row.group)}-")
+    elif row.group and (not row.name or len(words(row.name)) != len(words(folder))):
+        return False
+    # Excel's plain CSV garbles accents, and blind marking leaves no name at all.
+    legible = [word for word in words(row.name) if word.isprintable() and "?" not in word]
+    return set(legible) <= set(words(folder))
 
 
 def _obstacle(student: Student, rows: list[Row], claims: Mapping[Row, list[Student]]) -> str:
@@ -105,9 +135,3 @@ def _obstacle(student: Student, rows: list[Row], claims: Mapping[Row, list[Stude
     if row.grade not in ("", "-") and not _GRADE.fullmatch(row.grade):
         return f"{row} holds {row.grade!r}, which was kept"  # such as Canvas's EX, for excused
     return ""
-
-
-def _words(name: str) -> list[str]:
-    """The same for "Ana O'Lee", "O'Lee, Ana" and the file name "ana_olee"."""
-    name = re.sub("['\u2019]", "", unicodedata.normalize("NFC", name).casefold())
-    return sorted(re.findall(r'[^\s_,.:/"&-]+', name))

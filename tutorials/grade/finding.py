@@ -13,13 +13,17 @@ from pathlib import Path
 from typing import IO
 
 Parts = tuple[str, ...]
+_Member = tuple[Parts, zipfile.ZipInfo]
 
 MAX_MEGABYTES = 200
 _MAX_NESTED_ZIPS = 3
 _METADATA = "submission_metadata.yml"  # Gradescope's list of who handed in what
 _NOTEBOOK = re.compile(r"(\.ipynb|\.json|\.txt|^[^.]*)$|\.ipynb\b", re.IGNORECASE)
 _ARCHIVE = re.compile(r"\.(7z|bz2|gz|rar|tar|tgz|xz|zip)$", re.IGNORECASE)
-_CLUTTER = re.compile(r"\..*|__MACOSX|__pycache__|site-packages|venv|Thumbs\.db|desktop\.ini")
+_CLUTTER = re.compile(
+    r"\._.*|\.(?!.*_assignsubmission_).*"  # Moodle's folder for the group ".NET" is not hidden
+    r"|__MACOSX|__pycache__|site-packages|venv|Thumbs\.db|desktop\.ini"
+)
 
 
 @dataclass(frozen=True)
@@ -39,10 +43,14 @@ class File:
         return self.parts[-1:] == (_METADATA,)
 
 
-def find_files(root: Path) -> Iterator[File]:
-    """Everything in a folder or a zip file, or the one notebook that `root` is."""
+def find_files(root: Path, level: int = 1) -> Iterator[File]:
+    """Everything in a folder or a zip file, or the one notebook that `root` is.
+
+    Symbolic links are followed down to the `level` that names the students. A deeper one is a
+    student's own, and could lead to another's work or to the teacher's files.
+    """
     if root.is_dir():
-        yield from _folder(root.resolve(), ())
+        yield from _folder(root.resolve(), (), level)
     elif root.suffix.lower() == ".zip":
         yield from _zip(root, (), root.stem, depth=1)
     else:
@@ -57,7 +65,7 @@ def printable(text: str) -> str:
     )
 
 
-def _folder(folder: Path, above: Parts) -> Iterator[File]:
+def _folder(folder: Path, above: Parts, level: int) -> Iterator[File]:
     try:
         paths = sorted(folder.iterdir())
     except OSError as error:
@@ -69,6 +77,8 @@ def _folder(folder: Path, above: Parts) -> Iterator[File]:
         parts = (*above, printable(path.name))
         if _CLUTTER.fullmatch(path.name):
             yield _clutter(parts)
+        elif len(parts) > level and os.path.islink(path):
+            yield File(parts, problem="a link, which is not followed. Hand in the file itself")
         elif os.path.isfile(path):
             yield from _file(parts, partial(_open, path), depth=0)
         elif not os.path.isdir(path):
@@ -76,7 +86,7 @@ def _folder(folder: Path, above: Parts) -> Iterator[File]:
         elif any(path.samefile(parent) for parent in path.parents):
             yield File(parts, problem="a link to a folder above it")
         else:
-            yield from _folder(path, parts)
+            yield from _folder(path, parts, level)
 
 
 def _file(parts: Parts, opener: Callable[[], IO[bytes]], depth: int) -> Iterator[File]:
@@ -112,7 +122,7 @@ def _zip(source: Path | IO[bytes], above: Parts, stem: str, depth: int) -> Itera
         yield File(above or (printable(f"{stem}.zip"),), problem=f"cannot be unzipped: {error}")
         return
     with archive:
-        members = [(_member_path(member, stem), member) for member in archive.infolist()]
+        members = _unwrapped([(_member_path(each), each) for each in archive.infolist()], stem)
         filled = {path[:n] for path, _ in members for n in range(len(path))}
         if above and not filled:
             yield File(above, problem="an empty zip file")
@@ -126,14 +136,21 @@ def _zip(source: Path | IO[bytes], above: Parts, stem: str, depth: int) -> Itera
                 yield File(above + path, problem="a folder with no work in it", is_folder=True)
 
 
-def _member_path(member: zipfile.ZipInfo, stem: str) -> Parts:
+def _member_path(member: zipfile.ZipInfo) -> Parts:
     name = member.filename
     if not member.flag_bits & 0x800:  # macOS writes UTF-8 without setting the flag that says so
         with suppress(UnicodeError):
             name = name.encode("cp437").decode()
-    parts = tuple(printable(part) for part in re.split(r"[/\\]", name) if part.strip("."))
-    is_wrapped = parts[:1] == (printable(stem),) and (len(parts) > 1 or member.is_dir())
-    return parts[1:] if is_wrapped else parts  # zipping a folder puts everything under its name
+    return tuple(printable(part) for part in re.split(r"[/\\]", name) if part.strip("."))
+
+
+def _unwrapped(members: list[_Member], stem: str) -> list[_Member]:
+    """Zipping a folder puts everything under its name, which is left out of the paths."""
+    wrapper = (printable(stem),)
+    work = [(path, each) for path, each in members if path and not _CLUTTER.fullmatch(path[0])]
+    if not all(path[:1] == wrapper and (len(path) > 1 or each.is_dir()) for path, each in work):
+        return members
+    return [(path[1:] if path[:1] == wrapper else path, each) for path, each in members]
 
 
 def _open(path: Path) -> IO[bytes]:

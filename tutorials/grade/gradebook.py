@@ -85,9 +85,24 @@ def _canvas(table: Table, wanted: str | None) -> Gradebook:
     rows = [
         replace(row, id=id_, maximum=maximum)
         for row in _rows(table, column)
-        if (id_ := table.under("ID", row.index))
+        if (id_ := _canvas_id(table, row.index))
     ]
     return Gradebook(table, column, rows, _decimal_mark(table, columns), "Canvas")
+
+
+def _canvas_id(table: Table, row: int) -> str:
+    id_ = _whole(table.under("ID", row))
+    if re.fullmatch(r"[\d.,]+E\+\d+", id_, re.IGNORECASE):
+        raise InputError(
+            f"{table.path}, row {row + 1}: a spreadsheet has rounded the ID to {id_}. "
+            "Export the gradebook again, and give it as it is."
+        )
+    return id_
+
+
+def _whole(id_: str) -> str:
+    """An id without the ".0" that pandas or a spreadsheet's number format adds to it."""
+    return re.sub(r"^(\d+)[.,]00?$", r"\1", id_)
 
 
 def _moodle_worksheet(table: Table, wanted: str | None) -> Gradebook:
@@ -126,7 +141,7 @@ def _rows(table: Table, column: int) -> list[Row]:
             raise InputError(f"{table.path}, row {n + 1}: more cells than headings. {RESAVE}")
         if "".join(cells).strip():
             name = " ".join(filter(None, (table.cell(n, each) for each in names)))
-            known_by = tuple(filter(None, (table.cell(n, each) for each in handles)))
+            known_by = tuple(filter(None, (_whole(table.cell(n, each)) for each in handles)))
             rows.append(Row(n, name, known_by, table.cell(n, column)))
     return rows
 

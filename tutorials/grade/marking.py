@@ -1,19 +1,22 @@
 """Grades each submitted file, and gathers the marks by student."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from .course import Lesson, checked_names, lessons_in
+from .errors import InputError
 from .finding import File, find_files
 from .private import PrivateChecks
-from .reading import Notebook, read_notebook
+from .reading import MAX_CHARACTERS, MAX_LINES, Notebook, read_notebook
 from .running import Runner
+from .sandbox import Sandbox
 from .selecting import attempts
 from .statements import Statement, split_cells
 from .students import Owners, Student
-from .worker import Verdict
+from .verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -44,18 +47,25 @@ class Result:
 
 
 def grade_files(
-    root: Path, owners: Owners, named: list[Lesson], private: PrivateChecks | None, timeout: float
+    root: Path,
+    owners: Owners,
+    named: list[Lesson],
+    private: PrivateChecks | None,
+    timeout: float,
+    sandbox: Sandbox | None,
 ) -> Iterator[Result]:
     """Grade the lessons that are `named`, or with none named, all."""
-    for file in find_files(root):
+    for file in find_files(root, owners.level):
         notebook = read_notebook(file.content)
         held = lessons_in(notebook, owners.lessons, named) if notebook.code else []
         students = owners.of(file, is_notebook=bool(notebook.code))
         if lessons := [lesson for lesson in held if lesson in named or not named]:
+            exercises = {exercise for lesson in lessons for exercise in lesson.answers}
+            needed = private if private and exercises & set(private.exercises) else None
             yield Result(
                 file.path,
                 students,
-                _grade(file.path, notebook, lessons, Runner(timeout, private)),
+                _grade(file.path, notebook, lessons, Runner(timeout, needed, sandbox)),
                 is_damaged=notebook.damaged,
                 has_solutions=any("BEGIN SOLUTION" in cell for cell in notebook.code.values()),
             )
@@ -67,9 +77,27 @@ def grade_files(
             yield Result(file.path, students, problem=problem, is_clutter=file.is_clutter)
 
 
+def require_common_lessons(root: Path, owners: Owners) -> None:
+    """Refuse to let a few students' extra notebooks lower everyone else's scaled grade."""
+    students: dict[str, set[Student]] = defaultdict(set)
+    for file in find_files(root, owners.level):
+        notebook = read_notebook(file.content)
+        for lesson in lessons_in(notebook, owners.lessons, []) if notebook.code else []:
+            students[lesson.number].update(owners.of(file, is_notebook=True))
+    everyone = len(set().union(*students.values()))
+    if any(2 * len(some) <= everyone for some in students.values()):
+        counts = ", ".join(f"{number} by {len(some)}" for number, some in sorted(students.items()))
+        raise InputError(
+            f"The {everyone} students handed in different lessons: {counts}. Each would count "
+            "towards everyone's grade in the gradebook. Name those that you set with --lessons."
+        )
+
+
 def _problem(file: File, notebook: Notebook) -> str:
     if file.problem:
         return file.problem
+    if notebook.is_too_long:
+        return f"has more than {MAX_LINES:,} lines or {MAX_CHARACTERS:,} characters of code"
     if not file.content.strip():
         return "an empty file"
     if not notebook.damaged:

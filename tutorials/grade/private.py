@@ -1,48 +1,68 @@
 """Loads a teacher's file of checks, in which `CHECKS` maps "lesson.answer" to a function."""
 
+import ast
 import inspect
+import marshal
+import os
 import re
 import sys
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ..checks import EXERCISES
 from .errors import InputError
+from .installation import module_paths
 
 Check = Callable[[Any], object]
 
 _NO_FILE = "<private checks>"  # no traceback can quote the lines of a file with such a name
 _EXERCISE = re.compile(r"[^\W_][\w-]*\.[^\W\d]\w*")
 _EXAMPLE = 'CHECKS = {"lab1.entropy": check_entropy}'
+_LISTING = {"glob", "iglob", "iterdir", "listdir", "rglob", "scandir", "walk"}
+_DATA_FILES = (
+    "In the sandbox, a check reads only the files and folders beside it whose names it spells "
+    'out. Put its data in a folder, and write Path(__file__).parent / "cases".'
+)
 
 
 @dataclass(frozen=True)
 class PrivateChecks:
-    """The file's text, which is sent to each worker as it was when the grading began."""
+    """The file as it was when the grading began. Workers get its bytecode, and never its text."""
 
     path: Path
-    source: bytes
+    bytecode: bytes
+    exercises: tuple[str, ...] = ()
+    # What a sandbox must let the checks read:
+    modules: tuple[Path, ...] = ()
+    data: tuple[Path, ...] = ()
+    has_unnamed_data: bool = False
 
     def load(self) -> dict[str, Check]:
         module = sys.modules["_private_checks"] = ModuleType("_private_checks")
         module.__file__ = str(self.path)
-        # Under `python -O`, every `assert` would be dropped and every answer right.
-        exec(compile(self.source, _NO_FILE, "exec", optimize=0), vars(module))
+        exec(marshal.loads(self.bytecode), vars(module))
         checks: dict[str, Check] = vars(module).get("CHECKS", {})
         return checks
 
+    def explain_failure(self, error: str) -> str:
+        return f"{self.path} cannot run beside the answers: {error}. {_DATA_FILES}"
 
-def read_checks(path: Path) -> tuple[PrivateChecks, list[str]]:
-    """The file, once it has been seen to load, and the names of its exercises."""
+
+def read_checks(path: Path) -> PrivateChecks:
+    """The file, once it has been seen to load."""
     try:
-        private = PrivateChecks(path.resolve(), path.read_bytes())
+        source = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give a Python file.") from None
+    imported_before = set(sys.modules)
     try:
+        # Under `python -O`, every `assert` would be dropped and every answer right.
+        code = compile(source, _NO_FILE, "exec", optimize=0)
+        private = PrivateChecks(path.resolve(), marshal.dumps(code))
         checks = private.load()
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
@@ -56,7 +76,38 @@ def read_checks(path: Path) -> tuple[PrivateChecks, list[str]]:
     for name, check in checks.items():
         if problem := _problem(name, check):
             raise InputError(f"In {path}, {name!r} {problem}.")
-    return private, list(checks)
+    nodes = list(ast.walk(ast.parse(source)))
+    modules = module_paths({*sys.modules, *_imports(nodes)} - imported_before)
+    names = {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}
+    data = sorted(set(_data_files(nodes, private.path))) if "__file__" in names else []
+    # A check that lists a hidden folder would find no cases, and pass every answer.
+    is_named = any(map(Path.is_dir, data)) if names & _LISTING else bool(data)
+    return replace(
+        private,
+        exercises=tuple(checks),
+        modules=tuple(modules),
+        data=tuple(data),
+        has_unnamed_data="__file__" in names and not is_named,
+    )
+
+
+def _imports(nodes: list[ast.AST]) -> Iterator[str]:
+    """The packages that the file imports, even if only inside a check."""
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def _data_files(nodes: list[ast.AST], checks: Path) -> Iterator[Path]:
+    """The files and folders beside `checks` whose names it spells out."""
+    for node in nodes:
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            name = node.value.lstrip("/")  # as in f"{folder}/cases.json"
+            path = Path(os.path.normpath(checks.parent / name))
+            if checks.parent in path.parents and path != checks and os.path.exists(path):
+                yield path
 
 
 def _problem(name: object, check: Check) -> str:

@@ -6,6 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+# The grader parses code outside the sandbox, where no limit would stop it.
+MAX_LINES = 20_000
+MAX_CHARACTERS = 5_000_000
 _CELL_START = re.compile(r'\{\s*"(?:attachments|cell_type|id|metadata)"')
 
 
@@ -14,6 +17,7 @@ class Notebook:
     code: dict[int, str]  # by the cell's place among all cells, from 1
     text: str
     damaged: bool
+    is_too_long: bool = False  # and so its code is left out
 
 
 def read_notebook(content: bytes) -> Notebook:
@@ -34,6 +38,9 @@ def read_notebook(content: bytes) -> Notebook:
             code[place] = source
         else:
             text.append(source)
+    everything = "\n".join(code.values())
+    if everything.count("\n") >= MAX_LINES or len(everything) > MAX_CHARACTERS:
+        return Notebook({}, "", damaged, is_too_long=True)
     return Notebook(code, "\n".join(text), damaged)
 
 

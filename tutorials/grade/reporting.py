@@ -55,7 +55,7 @@ def write_reports(
 
 
 def not_graded(results: list[Result]) -> list[str]:
-    return [f"{result.path}: {result.problem}" for result in results if result.problem]
+    return [f"{result.path}: {printable(result.problem)}" for result in results if result.problem]
 
 
 def _by_student(results: list[Result]) -> dict[Student, list[Result]]:
@@ -119,6 +119,10 @@ def _summary(
             )
         for exercise in lesson.answers:
             n_right = sum(marks.verdicts[exercise].status == "right" for marks in counted)
+            errors = {marks.verdicts[exercise].message for marks in counted}
+            if all(m.verdicts[exercise].status == "error" for m in counted) and len(errors) == 1:
+                last_line = errors.pop().rpartition("\n")[2][:200]
+                notes.append(f"{exercise}: every answer ended in {printable(last_line)}")
             right.append(f"{exercise}: {n_right} of {len(counted)}")
     unusable = [r for r in results if not (r.is_clutter or r.is_other_lesson)]
     others = Counter(result.problem for result in results if result.is_other_lesson)
@@ -139,7 +143,7 @@ def _summary(
             ),
             *_section(
                 "Several versions, of which the first counts. If they are by different students, "
-                "grade again with a higher --level",
+                "rename one's folder, or grade again with another --level",
                 several,
             ),
             *_section("To look at", notes),

@@ -2,21 +2,27 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
+import socket
+import subprocess
 import sys
 import tempfile
-import time
 from contextlib import ExitStack, suppress
+from multiprocessing.process import BaseProcess
 
 import psutil  # type: ignore[import-untyped]
 
 from ..checks.assignments import TIME_LIMITS
 from . import worker
+from .errors import InputError
 from .private import PrivateChecks
+from .sandbox import Sandbox, unavailable
 from .selecting import Attempt
-from .worker import Verdict
+from .usage import POLL_SECONDS, Usage
+from .verdict import MAX_BYTES, Verdict, decode
 
-MAX_MEGABYTES = 2000  # on top of what the worker holds when it starts
+_SEND_SECONDS = 60
 
 if sys.platform == "linux":
     _context = multiprocessing.get_context("forkserver")  # imports torch once for the whole class
@@ -26,71 +32,121 @@ else:
 
 
 class Runner:
-    """The process of one notebook. After an error the next attempt gets a new one."""
+    """The worker of one notebook. After an error the next attempt gets a new one.
 
-    def __init__(self, timeout: float, private: PrivateChecks | None) -> None:
-        self._timeout, self._private = timeout, private
+    Requests to the worker are pickled. Its replies are never unpickled: see `verdict`.
+    """
+
+    def __init__(
+        self, timeout: float, private: PrivateChecks | None, sandbox: Sandbox | None
+    ) -> None:
+        self._timeout, self._private, self._sandbox = timeout, private, sandbox
         self._cleanup: ExitStack | None = None
 
     def judge(self, exercise: str, attempt: Attempt) -> Verdict:
         if self._cleanup is None:
-            self._start()
+            self.start()
         seconds = self._timeout + TIME_LIMITS.get(exercise, 0)
         try:
-            self._connection.send((exercise, attempt, seconds))
-            verdict = self._wait(seconds)
+            self._usage.begin(seconds)
+            self._send((exercise, attempt, seconds))
+            verdict = self._receive()
         except (EOFError, OSError, psutil.NoSuchProcess):
             verdict = Verdict("error", "Python crashed or was told to exit while the answer ran.")
         if verdict.status == "error":
             self.close()
         return verdict
 
+    def start(self) -> None:
+        """Start a worker. No student's code has run yet, so a failure must cost no points."""
+        self._cleanup = cleanup = ExitStack()
+        self._socket, theirs = socket.socketpair()
+        cleanup.enter_context(self._socket)
+        with theirs:
+            self._process = self._launch(theirs, cleanup)
+        with suppress(ConnectionError):
+            self._send(self._private)
+        self._socket.settimeout(None)  # starting up does not count towards the student's time
+        line = b""
+        with suppress(ConnectionError), self._socket.makefile("rb") as replies:
+            line = replies.readline(MAX_BYTES)
+        if not line and isinstance(self._process, subprocess.Popen):
+            errors = self._process.communicate()[1].strip()
+            raise unavailable(f"the grader does not start in the sandbox.\n{errors[-2000:]}")
+        if not line:
+            raise InputError("The grader could not start a process. Free some memory.")
+        if self._private and (ready := decode(line)).status == "error":
+            raise InputError(self._private.explain_failure(ready.message))
+        self._usage = Usage(self._process.pid or 0)
+
     def close(self) -> None:
         if self._cleanup is not None:
             self._cleanup.close()
             self._cleanup = None
 
-    def _start(self) -> None:
-        self._cleanup = cleanup = ExitStack()
+    def _launch(
+        self, theirs: socket.socket, cleanup: ExitStack
+    ) -> subprocess.Popen[str] | BaseProcess:
+        if self._sandbox is not None:
+            code = f"import {worker.__name__} as w; w.serve_in_sandbox({theirs.fileno()})"
+            shared = (*self._private.modules, *self._private.data) if self._private else ()
+            isolated = self._sandbox.start(["-c", code], shared, [theirs.fileno()])
+            cleanup.callback(_end_sandbox, cleanup.enter_context(isolated))
+            return isolated
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        self._connection, theirs = _context.Pipe()
-        cleanup.enter_context(self._connection)
-        with theirs:
-            self._process = _context.Process(
-                target=worker.serve, args=(theirs, folder, self._private)
-            )
-            self._process.start()
-            cleanup.callback(self._kill)
-        self._connection.recv()  # starting up does not count towards the student's time
-        self._usage = psutil.Process(self._process.pid)
-        self._max_bytes = self._usage.memory_info().rss + MAX_MEGABYTES * 10**6
+        process = _context.Process(target=worker.serve, args=(theirs, folder))
+        process.start()
+        cleanup.callback(_end_process, process)
+        return process
 
-    def _wait(self, seconds: float) -> Verdict:
-        deadline = time.monotonic() + seconds
-        while not self._connection.poll(0.05):
-            if not self._process.is_alive():  # a child of it may be keeping the pipe open
-                raise EOFError
-            if time.monotonic() > deadline:
-                problem = f"Stopped after {seconds:g} s."
-            elif self._usage.memory_info().rss > self._max_bytes:
-                problem = f"Stopped at {MAX_MEGABYTES} MB of memory."
+    def _send(self, request: object) -> None:
+        self._socket.settimeout(_SEND_SECONDS)
+        self._socket.sendall(pickle.dumps(request))
+
+    def _receive(self) -> Verdict:
+        self._socket.settimeout(POLL_SECONDS)
+        reply = b""
+        while not reply.endswith(b"\n") and len(reply) <= MAX_BYTES:
+            try:
+                piece = self._socket.recv(MAX_BYTES)
+            except TimeoutError:
+                if not self._is_alive():  # a child of it may be keeping the socket open
+                    raise EOFError from None
             else:
-                continue
-            return Verdict("error", f"{problem} Look for an endless loop.")
-        verdict: Verdict = self._connection.recv()
-        return verdict
+                if not piece:
+                    raise EOFError
+                reply += piece
+            if not reply.endswith(b"\n") and (problem := self._usage.excess()):
+                return Verdict("error", f"{problem} Look for an endless loop.")
+        return decode(reply)
 
-    def _kill(self) -> None:
-        pid, children = self._process.pid, []
-        assert pid is not None
-        if self._process.is_alive():
-            with suppress(psutil.Error):
-                children = psutil.Process(pid).children(recursive=True)
-        if sys.platform != "win32":
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(pid, signal.SIGKILL)  # also reaches the children of a dead worker
-        self._process.kill()
-        for child in children:
-            with suppress(psutil.Error):
-                child.kill()
-        self._process.join()
+    def _is_alive(self) -> bool:
+        if isinstance(self._process, subprocess.Popen):
+            return self._process.poll() is None
+        return self._process.is_alive()
+
+
+def _end_sandbox(bwrap: subprocess.Popen[str]) -> None:
+    """Kill the sandbox's first process. The kernel kills all others before bwrap sees it end."""
+    if bwrap.poll() is None:
+        with suppress(psutil.Error, subprocess.TimeoutExpired):
+            for first in psutil.Process(bwrap.pid).children():
+                first.kill()
+            bwrap.wait(10)
+    bwrap.kill()
+
+
+def _end_process(process: BaseProcess) -> None:
+    pid, children = process.pid, []
+    assert pid is not None
+    if process.is_alive():
+        with suppress(psutil.Error):
+            children = psutil.Process(pid).children(recursive=True)
+    if sys.platform != "win32":
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)  # also reaches the children of a dead worker
+    process.kill()
+    for child in children:
+        with suppress(psutil.Error):
+            child.kill()
+    process.join()

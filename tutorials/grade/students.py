@@ -10,13 +10,6 @@ from .finding import File, Parts
 
 Platform = Literal["Canvas", "Gradescope", "Moodle"]
 
-_PATTERNS: dict[Platform, re.Pattern[str]] = {
-    "Moodle": re.compile(r"(?P<name>.+?)_(?P<id>\d+)_assignsubmission_"),
-    # The lookahead keeps `backup_20250131_120000_lesson.ipynb` from passing for a name and an id.
-    "Canvas": re.compile(
-        r"(?P<name>[^_]+)_(LATE_|late_)?(?!20\d\d(\d{4})?_)(?P<id>\d{3,})_\d{5,}_"
-    ),
-}
 _EXTENSIONS = re.compile(r"(\.(ipynb|json|txt|zip))+$", re.IGNORECASE)
 
 
@@ -31,13 +24,17 @@ class Student:
         return f"{self.name} ({self.id})" if self.id else self.name
 
 
+def of_folder(name: str) -> Student:
+    return Student(re.sub(r"(?i)\.zip$", "", name))
+
+
 @dataclass(frozen=True)
 class Owners:
     """What it takes to tell whose a file is."""
 
     level: int
     lessons: list[Lesson]
-    submitters: Mapping[Parts, tuple[Student, ...]]  # by a submission's path, from Gradescope
+    submitters: Mapping[Parts, tuple[Student, ...]]  # by a submission's path, from `downloads`
 
     def of(self, file: File, *, is_notebook: bool) -> tuple[Student, ...]:
         """Those whom a platform names, or else the one in the path's part number `level`.
@@ -49,12 +46,8 @@ class Owners:
         for n in range(1, len(file.parts) + 1):
             if group := self.submitters.get(file.parts[:n]):
                 return group
-        for platform, pattern in _PATTERNS.items():
-            for part in file.parts:
-                if match := pattern.match(part):
-                    return (Student(match["name"], match["id"], platform),)
         if len(file.parts) > self.level or (file.is_folder and len(file.parts) == self.level):
-            return (Student(re.sub(r"(?i)\.zip$", "", file.parts[self.level - 1])),)
+            return (of_folder(file.parts[self.level - 1]),)
         if not is_notebook and not re.search(r"(?i)\.(ipynb|zip)\b", file.parts[-1]):
             return ()
         return (Student(self._without_lesson(file.parts)),)

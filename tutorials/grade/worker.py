@@ -5,12 +5,13 @@ import __future__
 import faulthandler
 import linecache
 import os
+import pickle
+import signal
+import socket
 import sys
 import traceback
-from dataclasses import dataclass
 from functools import partial
-from multiprocessing.connection import Connection
-from typing import Any, Literal
+from typing import Any
 from unittest.mock import Mock
 
 import matplotlib
@@ -20,34 +21,44 @@ from ..checks import CheckFailed, check, run_check
 from .private import Check, PrivateChecks
 from .selecting import Attempt
 from .statements import Statement
+from .usage import wall_clock_limit
+from .verdict import Verdict
 
 _MAX_MESSAGE = 3000
+_MAX_THREADS = 4096  # before Linux 5.14, those of the teacher's other programs count too
 _NO_MESSAGE = "The result is not the one that the check expects."
 
 
-@dataclass(frozen=True)
-class Verdict:
-    status: Literal["right", "wrong", "unanswered", "error"]
-    message: str = ""
+def serve(connection: socket.socket, folder: str) -> None:
+    """Judge each `(exercise, attempt, seconds)`, in `folder`, with no keyboard or screen.
 
-
-def serve(connection: Connection, folder: str, private: PrivateChecks | None) -> None:
-    """Judge each `(exercise, attempt, seconds)`, in `folder`, with no keyboard or screen."""
+    The first request is the teacher's checks, and the first reply says whether they loaded.
+    """
     if sys.platform != "win32":
         os.setsid()  # a group that can be ended as one, and no terminal to ask for a password on
     nowhere = os.open(os.devnull, os.O_RDWR)
     for stream in (0, 1, 2):
         os.dup2(nowhere, stream)
     matplotlib.use("Agg")
-    own = private.load() if private else {}  # in the folder where the grader has loaded it too
-    os.chdir(folder)
     torch.set_num_threads(1)
+    connection.setblocking(True)
+    connection.set_inheritable(False)
+    requests = connection.makefile("rb")
+    private: PrivateChecks | None = pickle.load(requests)
+    try:
+        own = private.load() if private else {}
+    except (Exception, SystemExit) as error:
+        connection.sendall(Verdict("error", f"{type(error).__name__}: {error}").encode())
+        return
+    os.chdir(folder)
     me = os.getpid()
-    connection.send(None)
+    connection.sendall(Verdict("right").encode())
     while True:
-        exercise, attempt, seconds = connection.recv()
-        # If the grader is killed, this ends an endless loop all the same, even one in C.
-        faulthandler.dump_traceback_later(2 * seconds + 5, file=nowhere, exit=True)
+        exercise, attempt, seconds = pickle.load(requests)
+        # If the grader is killed, these end an endless loop all the same, even one in C.
+        faulthandler.dump_traceback_later(2 * wall_clock_limit(seconds), file=nowhere, exit=True)
+        if sys.platform != "win32":
+            signal.setitimer(signal.ITIMER_PROF, 2 * seconds + 30)
         # The console's own encoding may not have the tick that `check` prints.
         with open(os.devnull, "w", encoding="utf-8", errors="replace") as sys.stdout:
             sys.stderr = sys.stdout
@@ -55,7 +66,19 @@ def serve(connection: Connection, folder: str, private: PrivateChecks | None) ->
         faulthandler.cancel_dump_traceback_later()
         if os.getpid() != me:  # the answer forked
             os._exit(0)
-        connection.send(verdict)
+        connection.sendall(verdict.encode())
+
+
+def serve_in_sandbox(descriptor: int) -> None:
+    if sys.platform == "linux":
+        import resource
+
+        # The grader counts the processes too, but a fork bomb is quicker than its next look.
+        for limit, value in ((resource.RLIMIT_NPROC, _MAX_THREADS), (resource.RLIMIT_CORE, 0)):
+            hard = resource.getrlimit(limit)[1]
+            value = value if hard == resource.RLIM_INFINITY else min(value, hard)
+            resource.setrlimit(limit, (value, value))
+    serve(socket.socket(fileno=descriptor), os.getcwd())
 
 
 def _judge(exercise: str, attempt: Attempt, own: Check | None) -> Verdict:
