@@ -58,12 +58,44 @@ def assemble(job: Job, slots: Sequence[Sequence[Memory]]) -> TemporalDictTensor:
     if batch:
         batch["_done"] = batch["_terminated"] | batch["_truncated"]
     info = job.info | {f"agent_state/{key}": values for key, values in state.items()}
+    info = {key: values[kept] for key, values in info.items()}
+    if batch and next(iter(job.requests.values())).n_timesteps:
+        _add_env_info(job, batch, info, kept, lengths[kept])
     return unchecked_batch(
         {key: torch.from_numpy(array) for key, array in batch.items()},
         torch.from_numpy(lengths[kept]),
-        {key: torch.from_numpy(values[kept]) for key, values in info.items()},
+        {key: torch.from_numpy(values) for key, values in info.items()},
         n_timesteps,
     )
+
+
+def _add_env_info(job: Job, batch: Arrays, info: Arrays, kept: Array, lengths: Array) -> None:
+    """Give each step the `env_info` of its own episode, and each row that of its first step.
+
+    `info` comes with the request's values, which a row's first episode may have begun without.
+    """
+    inherited = {
+        int(np.searchsorted(kept, job.rows[worker][row])): own
+        for worker, reply in job.replies.items()
+        for row, own in reply.inherited.items()
+    }
+    names = dict.fromkeys(next(iter(job.requests.values())).env_info)
+    names |= {name: None for own in inherited.values() for name in own.options}
+    for name in names:
+        key, mask = f"env_info/{name}", np.arange(batch["_reward"].shape[1]) < lengths[:, None]
+        earlier = {row: own.options[name] for row, own in inherited.items() if name in own.options}
+        values = [*([info[key][0]] if key in info else []), *earlier.values()]
+        dtype = np.result_type(*{value.dtype for value in values})
+        _make_room(*mask.shape, values[0].size * dtype.itemsize)
+        column, given = np.zeros((*mask.shape, *values[0].shape), dtype), mask & (key in info)
+        if key in info:
+            column[mask] = info[key].repeat(lengths, 0)
+        for row, own in inherited.items():
+            column[row, : own.n_steps] = earlier.get(row, 0)
+            given[row, : own.n_steps] = row in earlier
+        batch[key], info[key] = column, column[:, 0].copy()
+        if not np.array_equal(given, mask):  # the name has been added or dropped
+            batch[f"{key}?"] = given
 
 
 def _scatter(table: Array, row: Array, batch: Arrays, rows: Array, lengths: Array) -> None:

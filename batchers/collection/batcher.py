@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import pickle
 import warnings
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from ..agent import Agent
 from ..backends import open_backend
-from ..data.arrays import Array, Arrays, is_plain
+from ..data.arrays import Array, Arrays
 from ..data.temporal import TemporalDictTensor
 from ..environments.making import EnvMaker, EnvSource
 from ..environments.spaces import leaves
@@ -31,7 +30,7 @@ from .assembly import assemble
 from .dispatcher import Dispatcher, Job
 from .notices import InfoKeyCheck, Notices
 from .seeds import Seeds
-from .states import packed, unpacked
+from .states import packed, unpacked, worker_states
 from .updates import Updates
 
 if TYPE_CHECKING:
@@ -113,7 +112,7 @@ class Batcher:
         self._finalizer = weakref.finalize(self, workers.close)
         self._dispatcher: Dispatcher | None = Dispatcher(workers, setups, max_restarts)
         self._closed_by = "close()"
-        self._attributes: dict[str, list[Any]] = {}  # those of `set_attr` that can be saved
+        self._saves_all = True  # unless it goes on from a state that was saved without environments
         self._largest = 0  # the most steps that memory was found to be enough for
         try:
             ready = self._dispatcher.start()
@@ -169,7 +168,7 @@ class Batcher:
         job = dispatcher.pending[0]
         batch = assemble(job, dispatcher.backend.slots)
         self._or_close(self._info_keys.check, job.replies.values(), batch)
-        self._notices.watch(job.replies.values(), batch)
+        self._notices.watch(batch)
         self._received(job)
         del dispatcher.pending[0]
         return batch
@@ -220,52 +219,64 @@ class Batcher:
         pickled = [cloudpickle.dumps((name, [values[i] for i in own])) for own in self._shares]
         self._ask("set_attr", pickled)
         self._open().attributes[name] = pickled
-        self._attributes[name] = copy.deepcopy(values) if is_plain(values) else []
 
     def state_dict(self) -> dict[str, Any]:
         """Where every episode stands, as tensors and plain values. The weights are not part of it.
 
         A new batcher that loads it, and gets the same weights, plays on with the same bits. It
-        raises while a request is pending.
+        includes the state of each environment or wrapper that has `state_dict` and
+        `load_state_dict`, that of Gymnasium's normalising wrappers, and the values of `set_attr`.
+
+        Raises:
+            RuntimeError: a request is pending.
+            ValueError: one of those cannot be saved. The batcher stays usable.
         """
         self._require_idle("state_dict")
         workers = self._call("state_dict", [()] * len(self._shares))
+        problems = [problem for own in workers for problem in own["environments"].pop("problems")]
+        if problems and self._saves_all:
+            raise ValueError(f"The batcher's state cannot be saved: {problems[0]}")
+        self._open().environments = [own["environments"] for own in workers]
+        if not problems:  # or some of them are not in that state
+            self._open().attributes = {}
         own: dict[str, Any] = {
             "settings": self._settings,
             "seeds": self._seeds.state_dict(),
             "workers": workers,
             "missing_info_keys": sorted(self._info_keys.missing),
+            "saves_all": self._saves_all,
         }
-        own["attributes"] = {name: values for name, values in self._attributes.items() if values}
         return packed(own | self._request_state())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from the `state_dict` of a batcher that was made with the same arguments.
 
-        Each running episode is played again up to its step. Where that does not lead to the saved
-        observation, it warns, and that worker starts new episodes.
+        Each running episode is played again up to its step. If any step differs, this warns, and
+        that worker starts new episodes. The environments get their saved state either way.
         """
         self._require_idle("load_state_dict")
         state = unpacked(state, self._settings)
+        saved, present = state["workers"], self._call("state_dict", [()] * len(self._shares))
+        workers = worker_states(saved, present)
         self._start_over()  # which stands if this call is interrupted
-        workers, problem = state["workers"], None
-        if len(workers) == len(self._shares):
-            problems = self._call("load_state_dict", [(own,) for own in workers])
-            problem = next(filter(None, problems), None)
-            self._open().running = {
-                worker: rows
-                for worker, own in enumerate(workers)
-                if (rows := own["schedule"]["running"]) is not None
-            }
+        problems = self._call("load_state_dict", [(own,) for own in workers])
+        problem = next(filter(None, problems), None)
         self._seeds.load_state_dict(state["seeds"])
         self._load_request_state(state)
-        self._info_keys.missing &= set(state.get("missing_info_keys", ()))
-        for name, values in state.get("attributes", {}).items():
-            self.set_attr(name, values)
-        if len(workers) != len(self._shares):
-            problem = f"it has {len(self._shares)} workers, and was saved with {len(workers)}"
+        self._info_keys.missing &= set(state["missing_info_keys"])
+        self._saves_all = state["saves_all"]
+        self._open().environments = [own["environments"] for own in workers]
+        self._open().attributes = {}
+        if len(saved) == len(workers):
+            self._open().running = {
+                worker: rows
+                for worker, own in enumerate(saved)
+                if (rows := own["schedule"]["running"]) is not None
+            }
+        else:
+            problem = f"it has {len(workers)} workers, and was saved with {len(saved)}"
             self._start_over()
-        if problem and any("record" in own for own in workers):
+        if problem and any("record" in own for own in saved):
             warnings.warn(
                 f"The batcher goes on with new episodes in place of saved ones: {problem}.",
                 RuntimeWarning,

@@ -66,6 +66,7 @@ class Dispatcher:
         self._state_dicts: dict[int, dict[str, Tensor]] = {}
         self.running: dict[int, list[int]] = {}  # from each worker's last reply
         self.attributes: dict[str, list[bytes]] = {}  # each worker's last `set_attr` of a name
+        self.environments: list[dict[str, Any]] = []  # each worker's, as last saved or loaded
         self._replaced: set[int] = set()  # the workers that have not been told `running` yet
 
     def start(self) -> Ready:
@@ -224,6 +225,9 @@ class Dispatcher:
         setup = self._setups[worker]
         self._setups[worker] = dataclasses.replace(setup, seed=(*setup.seed, self._restarts))
         self.backend.start([self._setups[worker]])
+        if self.environments:
+            state = {"environments": self.environments[worker], "generators": None}
+            self.backend.send(worker, Call(-1, "load_state_dict", (state,)))
         for pickled in self.attributes.values():  # nobody waits for these calls' answers
             self.backend.send(worker, Call(-1, "set_attr", (pickled[worker],)))
         if call:

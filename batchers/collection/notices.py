@@ -55,13 +55,13 @@ class Notices:
         self._given: set[str] = set()
         frames, self._actions = ready.spaces
         in_frame = isinstance(frames, spaces.Dict) and "action_mask" in frames.spaces
-        self._mask_key = "action_mask" if "action_mask" in keys else "frame/action_mask" * in_frame
+        self._mask_key = (
+            "action_mask" if "action_mask" in info_names(keys) else "frame/action_mask" * in_frame
+        )
         self._pass_on(ready.notices)
 
-    def watch(self, replies: Iterable[Reply], batch: TemporalDictTensor) -> None:
+    def watch(self, batch: TemporalDictTensor) -> None:
         """Take note of one batch."""
-        for reply in replies:
-            self._pass_on(reply.notices)
         if self._mask_key in batch and isinstance(
             self._actions, spaces.Discrete | spaces.MultiDiscrete
         ):
@@ -80,7 +80,9 @@ class Notices:
         )
         if batch[key].shape[2:] != (counts.sum(),):
             return
-        steps = batch.select("action", key).valid_steps()
+        steps = batch.select(k for k in ("action", key, f"{key}?") if k in batch).valid_steps()
+        if f"{key}?" in steps:
+            steps = steps[steps[f"{key}?"]]
         offsets = np.cumsum(counts) - counts - np.ravel(space.start)
         places = steps["action"].long().reshape(-1, len(counts)) + torch.tensor(offsets.tolist())
         legal = (steps[key].gather(1, places.long()) != 0).all(1)

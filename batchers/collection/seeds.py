@@ -36,7 +36,7 @@ class Seeds:
         self._keys, self._made, self._ahead = np.array(state["keys"], np.uint32), state["taken"], []
 
     def _make(self, n: int) -> list[int]:
-        x = np.arange(self._made, self._made + n).astype(np.uint32)
+        x = np.arange(self._made, self._made + n, dtype=np.int64).astype(np.uint32)
         self._made = (self._made + n) % _LIMIT
         for key in self._keys:  # each operation can be undone, so no two numbers collide
             x = (x + key) * np.uint32(0x9E3779B1)

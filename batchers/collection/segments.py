@@ -76,6 +76,7 @@ class SegmentBatcher(Batcher):
         )  # fmt: skip
         self._agent_info: Arrays = {}
         self._env_info: Arrays = {}
+        self._env_shapes: dict[str, tuple[int, ...]] = {}  # of all `env_info` since the last reset
         self._reset_next, self.n_running = True, self.n_envs
         try:
             self._require_memory(
@@ -95,13 +96,14 @@ class SegmentBatcher(Batcher):
             env_info: likewise. It reaches `env.reset(options=...)` at every reset from now on.
         """
         self._require_idle("reset")
-        self._take(agent_info, env_info)
+        self._take(agent_info, env_info, restarts=True)
         self._start_over()
 
     def execute(self, agent_info: Info | None = None, env_info: Info | None = None) -> None:
         """Ask for the next segment, and return at once.
 
-        New `agent_info` holds from its start, and new `env_info` from each row's next reset.
+        New `agent_info` holds from its start, and new `env_info` from each row's next reset. The
+        batch has each step's own values as `env_info/*`, and its `info` has the first step's.
         """
         self._require_room()
         if not self.n_running:
@@ -109,7 +111,7 @@ class SegmentBatcher(Batcher):
                 "Every episode has ended (n_running is 0), so there is no step left to play. "
                 "Call reset, or make the batcher with autoreset=True."
             )
-        self._take(agent_info, env_info)
+        self._take(agent_info, env_info, restarts=self._reset_next)
         seeds = self._seeds.take(self.n_envs)  # used at a reset, or by a replacement worker
         request = Request(
             seeds, self._agent_info, self._env_info, self._n_timesteps, self._autoreset,
@@ -135,23 +137,35 @@ class SegmentBatcher(Batcher):
         """
         return self._collect(lambda: self.execute(agent_info, env_info), timeout)
 
-    def _take(self, agent_info: Info | None, env_info: Info | None) -> None:
+    def _take(self, agent_info: Info | None, env_info: Info | None, restarts: bool) -> None:
         if isinstance(env_info, Mapping) and env_info:
             self._require_single_envs("env_info")
-        self._agent_info, self._env_info = (
-            self._per_env("agent_info", agent_info, self._agent_info),
-            self._per_env("env_info", env_info, self._env_info),
-        )
+        for_agent = self._per_env("agent_info", agent_info, self._agent_info)
+        for_env = self._per_env("env_info", env_info, self._env_info)
+        shapes = {} if restarts else dict(self._env_shapes)
+        for key, values in for_env.items():
+            if shapes.setdefault(key, values.shape[1:]) != values.shape[1:]:
+                raise ValueError(
+                    f'env_info["{key}"] has shape {list(values.shape[1:])} per environment, but '
+                    f"running episodes may have begun with {list(shapes[key])}, and one batch "
+                    "cannot hold both. Pad it to one shape, or give it to reset(env_info=...)."
+                )
+        self._agent_info, self._env_info, self._env_shapes = for_agent, for_env, shapes
 
     def _per_env(self, name: str, info: Info | None, previous: Arrays) -> Arrays:
         return previous if info is None else self._per_row(name, info, self.n_envs, "environment")
 
     def _request_state(self) -> dict[str, Any]:
         infos = {"agent_info": self._agent_info, "env_info": self._env_info}
-        return infos | {"reset_next": self._reset_next, "n_running": self.n_running}
+        return infos | {
+            "reset_next": self._reset_next,
+            "n_running": self.n_running,
+            "env_shapes": self._env_shapes,
+        }
 
     def _load_request_state(self, state: dict[str, Any]) -> None:
         self._agent_info, self._env_info = state["agent_info"], state["env_info"]
+        self._env_shapes = state.get("env_shapes", {})  # which format version 1 lacks
         self._reset_next, self.n_running = state["reset_next"], state["n_running"]
 
     def _received(self, job: Job) -> None:

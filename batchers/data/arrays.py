@@ -26,15 +26,6 @@ def wider(a: np.dtype[Any], b: np.dtype[Any]) -> np.dtype[Any]:
     return np.promote_types(a, b)
 
 
-def is_plain(value: Any) -> bool:
-    """Whether a checkpoint can hold `value`: numbers, text and arrays, also in lists and dicts."""
-    if type(value) in (list, tuple, dict):
-        return all(map(is_plain, value.items() if type(value) is dict else value))
-    if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.kind in "biuf"
-    return value is None or type(value) in (bool, int, float, str)
-
-
 def opaque(array: Array) -> Array:
     """A view `[n]` of an array `[n, ...]`, with each entry as bytes, which NumPy copies fastest."""
     if array.ndim == 1:

@@ -130,6 +130,30 @@ def batch_dtype(schema: Schema) -> np.dtype[Any]:
     )
 
 
+def checksums(observations: Array) -> Array:
+    """A uint32 `[n]` of the frames and the reward of each of `observations`, structures `[n]`.
+
+    Those are the first columns, whose places never change. Saved batchers hold these numbers.
+    """
+    words, weights = _checksum_layout(observations.dtype)
+    return np.einsum("ij,j->i", observations.view(words)["words"], weights)  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=64)
+def _checksum_layout(observation: Any) -> tuple[np.dtype[Any], Array]:
+    """A dtype that shows the frames and the reward as 32-bit words, and an odd weight for each."""
+    n_words = observation.fields["reward"][1] // 4 + 1
+    weights = np.arange(1, n_words + 1, dtype=np.uint32)
+    for _ in range(3):
+        weights = (weights ^ (weights >> np.uint32(15))) * np.uint32(0x9E3779B1)
+    layout = {
+        "names": ["words"],
+        "formats": [("<u4", (n_words,))],
+        "itemsize": observation.itemsize,
+    }
+    return np.dtype(layout), weights | np.uint32(1)  # type: ignore[call-overload]
+
+
 def copy_steps(source: Array, target: Array) -> None:
     """Copy steps `[n]` into steps whose schema has more columns, or wider ones."""
     if source.dtype.names is None:

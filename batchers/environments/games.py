@@ -4,6 +4,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 
 class Turn(NamedTuple):
     """What a player learns when it is to move, or when its part in the game is over."""
@@ -49,14 +51,6 @@ class Game:
         self._waiting |= dict.fromkeys(named)
         self.movers, self.n_steps = [], self.n_steps + 1
         return self._play(named)
-
-    def holder_of(self, name: str) -> Any:
-        """The innermost layer of the environment that has this attribute, or else its core."""
-        layers = [self.env]
-        while inner := vars(layers[-1]).get("env", vars(layers[-1]).get("aec_env")):
-            layers.append(inner)
-        has = (layer for layer in reversed(layers) if hasattr(layer, name))
-        return next(has, self.unwrapped)
 
     def close(self) -> None:
         """Close the environment."""
@@ -136,9 +130,18 @@ class TurnBasedGame(Game):
             yield from self._turn_of(self.env.agent_selection)
             if self.movers:
                 return
-            self.env.step(None)  # which PettingZoo asks for, to remove a player that has finished
+            self._remove_finished_player()
         for name in list(self._waiting):
             yield from self._turn_of(name)
+
+    def _remove_finished_player(self) -> None:
+        """PettingZoo asks for `step(None)`, in which a wrapper may go on to play other moves."""
+        before = dict(getattr(self.env, "_cumulative_rewards", {}))  # what `last()` reports
+        self.env.step(None)
+        # Some games leave the last move's `rewards` standing, which must not count twice.
+        after = getattr(self.env, "_cumulative_rewards", {})
+        paid = [name for name in after if np.any(after[name] != before.get(name, 0))]
+        self._receive({name: self.env.rewards.get(name, 0.0) for name in paid})
 
     def _turn_of(self, name: Any) -> Iterator[Turn]:
         env = self.env

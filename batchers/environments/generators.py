@@ -1,11 +1,14 @@
-"""A single environment's random generators, from whose states an episode can be replayed."""
+"""A single environment's random generators, and what else its `reset` leaves as it was."""
 
 import copy
-from collections.abc import Iterator
+import pickle
+import random
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 from .autoreset import ale_is_recent
 
@@ -14,14 +17,40 @@ _SPREAD, _STEP = 0x2360ED051FC65DA44385DF649FCCF645, 0x5851F42D4C957F2D14057B7EF
 
 
 class Generators:
-    """Those of one environment: its `np_random`, those of its spaces, and Atari's own."""
+    """Those of one environment: its `np_random`, those of its spaces, and Atari's or MinAtar's own.
+
+    Attributes:
+        has_old_world: whether BipedalWalker's Box2D world has been used by an earlier episode,
+            which then affects the running one, so that it cannot be replayed.
+    """
 
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         self._core: Any = env.unwrapped
         self._is_atari = type(self._core).__module__ == "ale_py.env" and ale_is_recent()
+        modules = {kind.__module__ for kind in type(self._core).__mro__}
+        self._minatar = self._core.game if "minatar.gym" in modules else None
+        self._keeps_world = type(self._core).__module__ == "gymnasium.envs.box2d.bipedal_walker"
+        self._was_reset = self.has_old_world = False
         self._spaces = list({id(space): space for space in _spaces_of(env)}.values())
 
-    def seed_spaces(self, seed: int) -> None:
+    def before_reset(self, seed: int | None) -> None:
+        """See to it that a `seed` alone decides the episode, whatever was played before."""
+        if self._keeps_world:
+            self.has_old_world = self._was_reset and (seed is None or not self._renew_world())
+            self._was_reset = True
+        if seed is not None:
+            self._seed_spaces(seed)
+            if self._minatar is not None:
+                self._minatar.last_action = 0  # which a sticky action repeats
+
+    def _renew_world(self) -> bool:
+        self._core._destroy()  # as its own reset does first
+        if self._core.world.bodyCount:  # a wrapper has added bodies, which must stay
+            return False
+        self._core.world = type(self._core.world)(gravity=tuple(self._core.world.gravity))
+        return True
+
+    def _seed_spaces(self, seed: int) -> None:
         """An environment may draw with `space.sample()`, which the seed of `reset` never reaches.
 
         This sets their states directly: `space.seed` takes longer than many a whole reset.
@@ -48,6 +77,8 @@ class Generators:
         if self._is_atari:  # whose sticky actions have a generator of their own, in the emulator
             emulator = self._core.ale.cloneState(include_rng=True)
             states["ale"] = np.frombuffer(emulator.serialize(), np.uint8)
+        if self._minatar is not None:
+            states["minatar"] = self._minatar.random.get_state(), self._minatar.last_action
         return states
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
@@ -59,10 +90,32 @@ class Generators:
         if "ale" in states:
             kind = type(self._core.ale.cloneState())
             self._core.ale.restoreState(kind(states["ale"].tobytes()))
+        if "minatar" in states:
+            self._minatar.random.set_state(states["minatar"][0])
+            self._minatar.last_action = states["minatar"][1]
 
     def fingerprint(self) -> str:
         """Tells whether a replayed episode has left `np_random` where the first one did."""
         return str(self.state_dict().get("np_random"))
+
+
+def is_repeatable(replay: Callable[[], object]) -> bool:
+    """Call `replay`, and tell whether it is free of the global generators, such as `np.random`.
+
+    What an episode drew from those cannot be drawn again, and need not have shown in a step yet.
+    An environment that seeds them itself leaves them in the same state a second time.
+    """
+
+    def states() -> bytes:
+        torchs = torch.get_rng_state().numpy().tobytes()
+        return pickle.dumps((np.random.get_state(legacy=False), random.getstate(), torchs))
+
+    before = states()
+    replay()
+    if (after := states()) == before:
+        return True
+    replay()
+    return states() == after
 
 
 def _spaces_of(env: Any) -> Iterator[gym.Space[Any]]:

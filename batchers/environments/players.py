@@ -1,7 +1,9 @@
 """A worker's games, whose players each have a *seat*: a place in a second record."""
 
 import contextlib
-import copy
+import functools
+import struct
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,9 +11,10 @@ import numpy as np
 
 from ..data.arrays import Array, Arrays
 from .games import Game, Turn
+from .generators import is_repeatable
 from .making import check_same_spaces
-from .simulator import NotRestored, Record, Simulator
-from .single import one_number
+from .saving import Beginning, EnvState
+from .simulator import TOO_LONG, NotRestored, Record, Simulator, called, diverged, one_number
 from .spaces import write_frame
 
 _MOST_STEPS = 100_000  # of a game whose actions are kept, so that it can be restored
@@ -31,6 +34,7 @@ class GameSimulator(Simulator):
         super().__init__(n, info_keys)
         self._games: list[Game] = []
         self._logs: dict[int, dict[str, Any]] = {}  # by game: all that it takes to play it again
+        self._beginnings: dict[int, Beginning] = {}
         self._entries: Arrays = {}
 
     def open(self, make: Any, entropy: Sequence[int]) -> None:
@@ -43,6 +47,7 @@ class GameSimulator(Simulator):
         self._describe((first.observation_space, first.action_space))
         self.schema = self.schema._replace(observed=(*self.schema.observed, ("player", "i8", ())))
         self.core, self.n_players = first.unwrapped, first.n_players
+        self.states = [EnvState(game.env) for game in self._games]
 
     def begin(self, seed: int) -> None:
         """Nothing to do: each game gets a seed of its own in `reset`."""
@@ -86,67 +91,95 @@ class GameSimulator(Simulator):
         record.episode_length += 1
         record.ended = np.array(ended) if ended else None
 
-    def state_dict(self, record: Record, actions: list[Arrays] | None) -> dict[str, Any]:
-        return {"games": [self._logs[game] for game in record.envs]}
+    def state_dict(self, record: Record, steps: list[Arrays] | None) -> dict[str, Any]:
+        games = [self._logs[game] | self._beginnings[game].state_dict() for game in record.envs]
+        return {"games": games}
 
-    def load_state_dict(self, state: dict[str, Any], record: Record) -> list[Arrays]:
-        reached = {key: rows.copy() for key, rows in self.seats.next_observation.items()}
+    def load_state_dict(
+        self, state: dict[str, Any], record: Record, environments: dict[str, Any]
+    ) -> None:
+        saved, self.resumable = self.seats.next_observation, True
+        reached = {key: rows.copy() for key, rows in saved.items()}
         for number, log, n_steps in zip(
             record.envs, state["games"], record.episode_length, strict=True
         ):
-            game, self.busy = self._games[number], number
-            steps = iter(log["actions"])
-            turns = self._start(number, log["seed"], log["options"])
-            while True:
-                for turn in turns:
-                    if turn.frame is not None:
-                        seat = number * self.n_players + turn.player
-                        write_frame(turn.frame, self.frames, reached, seat)
-                output = next(steps, None)
-                if output is None or len(next(iter(output.values()))) != len(game.movers):
-                    break
-                unused = {
-                    key: reached[key][: len(game.movers)].copy() for key in self._zero_at_start
-                }
-                turns = game.step(self.actions.convert(output, unused))
-            self._logs[number], self.busy = log, None
-            same = all(
-                v.tobytes() == self.seats.next_observation[k].tobytes() for k, v in reached.items()
+            if n_steps > len(log["actions"]):
+                raise NotRestored(TOO_LONG)
+            game = self._games[number]
+            try:
+                repeatable = is_repeatable(functools.partial(self._replay, number, log, reached))
+            except Exception as error:  # such as for a move that is illegal this time
+                raise diverged(game.env) from error
+            finally:
+                self.busy = None
+            same = (repeatable or self.states[number].has_own) and all(
+                rows.tobytes() == saved[key].tobytes() for key, rows in reached.items()
             )
-            if not (same and game.movers and game.n_steps == n_steps):
-                raise NotRestored(f"the same seed and actions took {game.env} somewhere else")
-        self.infos.adopt(self.seats.next_observation)
-        return []
+            checksum = self._logs[number]["checksum"]  # which format version 1 did not have
+            if not (same and game.movers and log.get("checksum", checksum) == checksum):
+                raise diverged(game.env)
+        self.infos.adopt(saved)
 
     def call(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
-        holders = (g.env if hasattr(g.env, name) else g.holder_of(name) for g in self._games)
-        found = (getattr(holder, name) for holder in holders)
-        return [each(*arguments, **keywords) if callable(each) else each for each in found]
+        holders = (
+            game.env if hasattr(game.env, name) else state.holder_of(name)
+            for game, state in zip(self._games, self.states, strict=True)
+        )
+        return [called(getattr(holder, name), arguments, keywords) for holder in holders]
 
     def set_attr(self, record: Record, name: str, values: list[Any]) -> None:
-        for game, value in zip(self._games, values, strict=True):
-            setattr(game.holder_of(name), name, copy.deepcopy(value))
+        for game, value in enumerate(values):
+            self.states[game].set_attr(name, value)
+            if game in self._beginnings:
+                self._beginnings[game].note_set_attr(self._games[game].n_steps, name)
 
     def close(self) -> None:
-        self.core = None
+        self.core, self.states, self._beginnings = None, [], {}
         while self._games:
             with contextlib.suppress(Exception):
                 self._games.pop().close()
 
     def _start(self, game: int, seed: int, options: dict[str, Any]) -> Iterator[Turn]:
         self.busy, arrays = game, {key: np.asarray(value) for key, value in options.items()}
-        self._logs[game] = {"seed": seed, "options": arrays, "actions": []}
+        self._logs[game] = {"seed": seed, "options": arrays, "actions": [], "checksum": 0}
+        self._beginnings[game] = Beginning(self.states[game], self.resumable)
+        self._note_options(game, arrays)
         own = {key: array.copy() if array.ndim else array.item() for key, array in arrays.items()}
         return self._games[game].reset(seed, own)
+
+    def _replay(self, number: int, log: dict[str, Any], reached: Arrays) -> None:
+        """Play a saved game again, and write each seat's last frame into `reached`."""
+        game = self._games[number]
+        self.states[number].load_state_dict(log["state"])
+        turns = self._start(number, log["seed"], log["options"])
+        for output in [*log["actions"], None]:
+            for turn in turns:
+                self._read(number, turn, reached)
+            self._beginnings[number].repeat_changes(log["changes"], game.n_steps)
+            if output is not None:
+                unused = {k: reached[k][: len(game.movers)].copy() for k in self._zero_at_start}
+                turns = game.step(self.actions.convert(output, unused))
+        self._logs[number]["actions"] = log["actions"]
+
+    def _read(self, game: int, turn: Turn, after: Arrays) -> tuple[int, float]:
+        """Write a turn's frame, and add it to the game's checksum. Returns its seat and reward."""
+        seat, log = game * self.n_players + turn.player, self._logs[game]
+        if turn.frame is not None:
+            write_frame(turn.frame, self.frames, after, seat)
+        reward = turn.reward if isinstance(turn.reward, float) else one_number(turn.reward)
+        if self.resumable:
+            checksum = zlib.crc32(struct.pack("<id", turn.player, reward), log["checksum"])
+            for leaf in self.frames if turn.frame is not None else ():
+                checksum = zlib.crc32(after[leaf.key][seat].tobytes(), checksum)
+            log["checksum"] = checksum
+        return seat, reward
 
     def _write(self, game: int, turns: Iterator[Turn]) -> list[int]:
         """Put each turn into its seat's `next_observation`. Returns those seats."""
         seats, after, written = self.seats, self.seats.next_observation, []
         for turn in turns:
-            seat = game * self.n_players + turn.player
+            seat, reward = self._read(game, turn, after)
             written.append(seat)
-            if turn.frame is not None:
-                write_frame(turn.frame, self.frames, after, seat)
             if self.infos.keys:
                 info = turn.info
                 if "state" in self.infos.keys and "state" not in info:
@@ -156,7 +189,6 @@ class GameSimulator(Simulator):
                 self._mark_start(seats, after, seat)
                 after["player"][seat] = turn.player
                 continue
-            reward = turn.reward if isinstance(turn.reward, float) else one_number(turn.reward)
             after["reward"][seat], after["episode_start"][seat] = reward, False
             seats.terminated[seat], seats.truncated[seat] = turn.terminated, turn.truncated
             seats.episode_return[seat] += after["reward"][seat]

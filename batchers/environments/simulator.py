@@ -1,5 +1,6 @@
 """What the step loop needs of a worker's environments, however they are stepped."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -11,8 +12,10 @@ from ..data.schema import Schema, received
 from .actions import Actions
 from .infos import Infos
 from .making import EnvMaker, Spaces
+from .saving import EnvState
 from .spaces import leaves
 
+TOO_LONG = "an episode was too long for all its actions to be kept"
 _ONE = np.array(1)  # NumPy adds an array faster than it does a Python int
 
 
@@ -37,7 +40,16 @@ class Record(Protocol):
 
 
 class NotRestored(Exception):
-    """Saved episodes cannot be gone on with, for this reason."""
+    """Raised when saved episodes cannot be restored. The message gives the reason."""
+
+
+def diverged(env: Any) -> NotRestored:
+    """The error for a replay that did not repeat the saved episode."""
+    return NotRestored(
+        f"the same random numbers and actions took {env} somewhere else. It has changed, or it "
+        "depends on more than its np_random and the episode's actions: have the environment or "
+        "wrapper that keeps such state save it with the methods state_dict and load_state_dict"
+    )
 
 
 class Simulator(ABC):
@@ -53,7 +65,9 @@ class Simulator(ABC):
         self.n = n
         self.infos = Infos(info_keys)
         self.busy: int | None = None  # the environment being called, for error messages
-        self.notices: list[str] = []  # what the caller should warn of
+        self.states: list[EnvState] = []  # once open, one per environment that can be reached
+        self.options: dict[int, Arrays] = {}  # by environment: those of its last reset, if any
+        self.resumable = False  # whether to note how each episode began, so that it can be replayed
         self.core: Any = None  # once open, one of the environments without its wrappers
 
     @abstractmethod
@@ -76,18 +90,34 @@ class Simulator(ABC):
         """Take the actions in `record.output`, and write what they produced."""
 
     @abstractmethod
-    def state_dict(self, record: Record, actions: list[Arrays] | None) -> dict[str, Any]:
-        """How to bring new environments to where these are.
+    def state_dict(self, record: Record, steps: list[Arrays] | None) -> dict[str, Any]:
+        """How to bring new environments to where the episodes of `record` are.
 
-        `actions` are those of each place's episode so far, or `None` if some were forgotten.
+        `steps` are those of each place's episode so far, as `worker/history.py` keeps them, or
+        `None` if some were forgotten.
         """
 
     @abstractmethod
-    def load_state_dict(self, state: dict[str, Any], record: Record) -> list[Arrays]:
+    def load_state_dict(
+        self, state: dict[str, Any], record: Record, environments: dict[str, Any]
+    ) -> list[Arrays] | None:
         """Bring the environments to the observations of `record`, or raise `NotRestored`.
 
-        Returns the `actions` that `state_dict` was given.
+        `environments` is what `save_environments` gave. Returns the `steps` of `state_dict`.
         """
+
+    def save_environments(self) -> dict[str, Any]:
+        """What outlasts an episode (see `saving.py`), and the `problems` in saving it."""
+        problems: list[str] = []
+        members = [own.state_dict(problems) for own in self.states]
+        return {"members": members, "problems": problems}
+
+    def load_environments(self, environments: dict[str, Any]) -> None:
+        """Go back to what `save_environments` gave."""
+        for env, own in enumerate(self.states):
+            self.busy = env
+            own.load_state_dict(environments["members"][env])
+        self.busy = None
 
     @abstractmethod
     def call(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
@@ -100,6 +130,12 @@ class Simulator(ABC):
     @abstractmethod
     def close(self) -> None:
         """Close every environment, even if some fail to."""
+
+    def _note_options(self, env: int, options: Arrays) -> None:
+        if options:
+            self.options[env] = options
+        else:
+            self.options.pop(env, None)
 
     def _describe(self, spaces: Spaces) -> None:
         self.spaces = spaces
@@ -121,3 +157,22 @@ class Simulator(ABC):
     def _count_step(self, record: Record) -> None:
         record.episode_return += record.next_observation["reward"]
         record.episode_length += _ONE
+
+
+def one_number(reward: Any) -> float:
+    """A reward as a float."""
+    array = np.asarray(reward)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise ValueError(
+            f"The reward is {reward!r}, not one number. Return a float, and put anything else "
+            "in the info dict, where info_keys can ask for it."
+        )
+    return float(array.item())
+
+
+def called(attribute: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """`attribute`, or what it returns for its own copy of the arguments, if it is callable."""
+    if not callable(attribute):
+        return attribute
+    arguments, keywords = copy.deepcopy((arguments, keywords))
+    return attribute(*arguments, **keywords)

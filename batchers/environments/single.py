@@ -1,24 +1,18 @@
 """A worker's environments, stepped one after another."""
 
 import contextlib
-import copy
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from ..data.arrays import Array, Arrays, is_plain
-from ..data.schema import received
-from .generators import Generators
+from ..data.arrays import Array, Arrays
 from .making import OLD_GYM, Env, EnvMaker, check_same_spaces
-from .simulator import NotRestored, Record, Simulator
+from .replays import End, Episode
+from .saving import EnvState
+from .simulator import TOO_LONG, NotRestored, Record, Simulator, called, one_number
 from .spaces import write_frame
-
-_ELSEWHERE = (
-    "the same random numbers and actions took {} somewhere else. It depends on more than its "
-    "np_random and the actions of the episode, or it has changed"
-)
 
 
 class SingleSimulator(Simulator):
@@ -27,10 +21,7 @@ class SingleSimulator(Simulator):
     def __init__(self, n: int, info_keys: Sequence[str]) -> None:
         super().__init__(n, info_keys)
         self._envs: list[Env] = []
-        # By environment: its latest seed, and what its running episode started from.
-        self._seeds: dict[int, int] = {}
-        self._beginnings: dict[int, dict[str, Any]] = {}
-        self._attributes: list[dict[str, Any]] = [{} for _ in range(n)]  # what `set_attr` has set
+        self._episodes: list[Episode] = []
 
     def open(self, make: EnvMaker, entropy: Sequence[int]) -> None:
         for env in range(self.n):
@@ -41,8 +32,8 @@ class SingleSimulator(Simulator):
         for other in others:
             check_same_spaces(spaces, other)
         self._describe(spaces)
-        self._cores = [env.unwrapped for env in self._envs]
-        self.core, self._generators = self._cores[0], [Generators(env) for env in self._envs]
+        self.core, self.states = self._envs[0].unwrapped, [EnvState(env) for env in self._envs]
+        self._episodes = [*map(Episode, self._envs, self.states)]
 
     def begin(self, seed: int) -> None:
         """Nothing to do: each environment gets a seed of its own in `reset`."""
@@ -52,7 +43,9 @@ class SingleSimulator(Simulator):
         for i, place in enumerate(places.tolist()):
             self.busy = env = record.envs[place]
             seed = None if seeds is None else seeds.item(i)
-            result = self._reset(env, seed, {k: v[i, ...] for k, v in options.items()})
+            own = {key: values[i, ...] for key, values in options.items()}
+            self._note_options(env, own)
+            result = self._episodes[env].reset(seed, own, self.resumable)
             if type(result) is not tuple or len(result) != 2 or not isinstance(result[1], dict):
                 raise TypeError(f"reset returned {result!r}. {OLD_GYM}")
             write_frame(result[0], self.frames, record.observation, place)
@@ -100,101 +93,45 @@ class SingleSimulator(Simulator):
         self._count_step(record)
         record.ended = np.array(ended) if ended else None
 
-    def state_dict(self, record: Record, actions: list[Arrays] | None) -> dict[str, Any]:
-        if actions is None:
-            return {"episodes": None}
-        episodes = [
-            {
-                "seed": self._seeds[env],
-                "actions": own,
-                "fingerprint": self._generators[env].fingerprint(),
-            }
-            | self._beginnings[env]
-            for env, own in zip(record.envs, actions, strict=True)
-        ]
-        return {"episodes": episodes}
+    def state_dict(self, record: Record, steps: list[Arrays] | None) -> dict[str, Any]:
+        return {
+            "episodes": [
+                self._episodes[env].state_dict() | {"steps": steps and steps[place]}
+                for place, env in enumerate(record.envs)
+            ]
+        }
 
-    def load_state_dict(self, state: dict[str, Any], record: Record) -> list[Arrays]:
-        if state["episodes"] is None:
-            raise NotRestored("an episode was too long for all its actions to be kept")
-        reached = {key: np.zeros_like(rows) for key, rows in record.observation.items()}
-        for place, (env, episode) in enumerate(zip(record.envs, state["episodes"], strict=True)):
-            self.busy = env
-            write_frame(self._replay(env, episode), self.frames, reached, place)
-            self.busy = None
-            same_frame = all(
-                reached[leaf.key][place].tobytes() == record.observation[leaf.key][place].tobytes()
-                for leaf in self.frames
-            )
-            if not same_frame or self._generators[env].fingerprint() != episode["fingerprint"]:
-                raise NotRestored(_ELSEWHERE.format(self._cores[env]))
+    def load_state_dict(
+        self, state: dict[str, Any], record: Record, environments: dict[str, Any]
+    ) -> list[Arrays] | None:
+        if state["episodes"] is None:  # in format version 1
+            raise NotRestored(TOO_LONG)
         self.infos.adopt(record.observation)
-        return [episode["actions"] for episode in state["episodes"]]
+        steps = []
+        for place, (env, saved) in enumerate(zip(record.envs, state["episodes"], strict=True)):
+            self.busy = env
+            try:
+                now = {key: rows[place, ...] for key, rows in record.observation.items()}
+                end = End(now, int(record.episode_length[place]), environments["members"][env])
+                steps.append(self._episodes[env].restore(self, saved, end))
+            finally:
+                self.busy = None
+            self._note_options(env, saved["options"])
+        kept = [own for own in steps if own is not None]
+        return kept if len(kept) == len(steps) else None
 
     def call(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
-        found = (env.get_wrapper_attr(name) for env in self._envs)
-        return [each(*arguments, **keywords) if callable(each) else each for each in found]
+        return [called(env.get_wrapper_attr(name), arguments, keywords) for env in self._envs]
 
     def set_attr(self, record: Record, name: str, values: list[Any]) -> None:
         steps = dict(zip(record.envs, record.episode_length.tolist(), strict=True))
         for env, value in enumerate(values):
-            self._set(env, name, value, steps.get(env))
+            self.states[env].set_attr(name, value)
+            if env in steps:
+                self._episodes[env].beginning.note_set_attr(steps[env], name)
 
     def close(self) -> None:
-        self.core, self._cores, self._generators = None, [], []
+        self.core, self._episodes, self.states = None, [], []
         while self._envs:
             with contextlib.suppress(Exception):
                 self._envs.pop().close()
-
-    def _reset(self, env: int, seed: int | None, options: Arrays) -> Any:
-        """Reset one environment, and note how the same episode could be started again."""
-        generators = self._generators[env].state_dict() if seed is None else None
-        self._beginnings[env] = {"generators": generators, "options": options}
-        if self._attributes[env]:
-            self._beginnings[env]["attributes"] = self._attributes[env]
-        if seed is not None:
-            self._seeds[env] = seed
-            self._generators[env].seed_spaces(seed)
-        own = {key: array.copy() if array.ndim else array.item() for key, array in options.items()}
-        return self._envs[env].reset(seed=seed, options=own or None)
-
-    def _set(self, env: int, name: str, value: Any, step: int | None) -> None:
-        """Set an attribute, and note after which `step` of the running episode, for its replay."""
-        self._envs[env].set_wrapper_attr(name, copy.deepcopy(value))
-        if is_plain(value):
-            self._attributes[env] = self._attributes[env] | {name: value}
-            if step is not None:
-                self._beginnings[env].setdefault("changes", []).append((step, name, value))
-
-    def _replay(self, env: int, episode: dict[str, Any]) -> Any:
-        """Start a saved episode again, and take its actions. Returns the last observation."""
-        for name, value in episode.get("attributes", {}).items():
-            self._set(env, name, value, None)
-        frame, _ = self._reset(env, episode["seed"], episode["options"])
-        if episode["generators"] is not None:  # it was not the first episode after that seed
-            self._generators[env].load_state_dict(episode["generators"])
-            frame, _ = self._reset(env, None, episode["options"])
-        taken, changes = episode["actions"], list(episode.get("changes", ()))
-        if any(map(len, taken.values())):
-            output = {leaf.key: taken[received(leaf.key)] for leaf in self.actions.leaves}
-            for t, action in enumerate(self.actions.convert(output, taken)):
-                while changes and changes[0][0] == t:
-                    _, name, value = changes.pop(0)
-                    self._set(env, name, value, t)
-                frame, _, terminated, truncated, _ = self._envs[env].step(action)
-                if terminated or truncated:
-                    raise NotRestored(_ELSEWHERE.format(self._cores[env]))
-        for step, name, value in changes:
-            self._set(env, name, value, step)
-        return frame
-
-
-def one_number(reward: Any) -> float:
-    """A reward as a float."""
-    array = np.asarray(reward)
-    if array.size != 1 or array.dtype.kind not in "biuf":
-        raise ValueError(
-            f"The reward is {reward!r}, not one number. Return a float, and put anything else "
-            "in the info dict, where info_keys can ask for it."
-        )
-    return float(array.item())

@@ -1,19 +1,19 @@
 """A worker's environments as one Gymnasium `VectorEnv`, under any of its autoreset modes."""
 
 import contextlib
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
-from gymnasium.vector import SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from ..data.arrays import Array, Arrays
-from .autoreset import Mode, autoreset_mode, resets_partly
-from .generators import Generators
+from .autoreset import LostLives, Mode, autoreset_mode, resets_partly
+from .finals import OverwriteCheck
 from .making import EnvMaker
-from .simulator import NotRestored, Record, Simulator
+from .members import Member, RemoteMembers
+from .saving import EnvState
+from .simulator import NotRestored, Record, Simulator, called
 from .spaces import write_frame
 
 
@@ -26,6 +26,8 @@ class VectorSimulator(Simulator):
     - `DISABLED`, and `NEXT_STEP` where that is safe, are reset with a `reset_mask`;
     - otherwise it takes one more step, which is no transition, so the record skips it. The agent
       acts on an earlier episode's beginning meanwhile, and the `VectorEnv` ignores that action.
+
+    After a lost life in a game that goes on, the final observation is also the next beginning.
     """
 
     can_pause = False
@@ -35,7 +37,9 @@ class VectorSimulator(Simulator):
         self._env: Any = None
         self._starts: Arrays = {}  # frames and info entries of each environment's next beginning
         self._resetting: Array | None = None  # the places whose next step is only a reset, if any
-        self._doubted = True  # whether final observations may yet turn out to be overwritten
+        self._lives: LostLives | None = None
+        self._overwrites: OverwriteCheck | None = None
+        self._remote: RemoteMembers | None = None
 
     def open(self, make: EnvMaker, entropy: Sequence[int]) -> None:
         seed = int(np.random.SeedSequence([*entropy, 1]).generate_state(1)[0])
@@ -44,8 +48,8 @@ class VectorSimulator(Simulator):
         self.core = self._env.unwrapped
         self._seeded_for_good = type(self.core).__module__.startswith("envpool")
         if self._seeded_for_good and not make.takes_seed:
-            self.notices.append(
-                "EnvPool ignores the seed of reset, so every worker plays the same episodes, "
+            raise ValueError(
+                "EnvPool ignores the seed of reset, so every worker would play the same episodes, "
                 "whatever the batcher's seed is. Give make a parameter named seed: "
                 "VectorEnvs(lambda n, seed: envpool.make_gymnasium(id, num_envs=n, seed=seed))."
             )
@@ -53,7 +57,12 @@ class VectorSimulator(Simulator):
         self._batched = [leaf._replace(shape=(self.n, *leaf.shape)) for leaf in self.frames]
         self._mode, self._resets_partly = autoreset_mode(self._env), resets_partly(self._env)
         if isinstance(self.core, SyncVectorEnv):
-            self.core.envs[:], self._doubted = map(_Member, self.core.envs), False
+            self.states = [EnvState(env) for env in self.core.envs]
+            self.core.envs[:] = map(Member, self.core.envs, self.states)
+        else:
+            self._remote = RemoteMembers(self._env)
+            self._overwrites = OverwriteCheck(self._env, self.frames, self.infos.keys)
+        self._state = EnvState(self._env)
         self._limit = make.max_episode_steps
         if self._limit is not None and not self._resets_partly:
             raise ValueError(
@@ -64,8 +73,13 @@ class VectorSimulator(Simulator):
 
     def begin(self, seed: int) -> None:
         given = None if self._seeded_for_good else self._within_range(seed)
-        self._starts = self._read(*self._env.reset(seed=given))
-        self._resetting = None
+        frames, info = self._env.reset(seed=given)
+        self._starts, self._resetting, self._state.was_reset = self._read(frames, info), None, True
+        has_members = isinstance(
+            self.core, SyncVectorEnv | AsyncVectorEnv
+        )  # which it always resets
+        if self._mode is not Mode.DISABLED and not has_members and LostLives.apply_to(info):
+            self._lives = LostLives(self._mode, info)
 
     def reset(self, record: Record, places: Array, seeds: Array | None, options: Arrays) -> None:
         if self.infos.keys:
@@ -78,6 +92,8 @@ class VectorSimulator(Simulator):
     def step(self, record: Record) -> None:
         actions = self.actions.convert_batch(record.output, record.next_observation)
         frames, rewards, terminated, truncated, info = self._env.step(actions)
+        if self._overwrites is not None and self._overwrites.watched:
+            self._overwrites.after_step(info)
         if self.infos.keys:
             entries = self.infos.read_batch(info, self.n)
             record.make_room(entries)
@@ -91,6 +107,9 @@ class VectorSimulator(Simulator):
         self._count_step(record)
         if self._resetting is not None:
             self._mark_start(record, after, self._resetting)
+        if self._lives is not None and (restarted := self._lives.restarted(info)) is not None:
+            record.skip(restarted)
+            self._mark_start(record, after, restarted)
 
         over = done = record.terminated | record.truncated  # `over`, as the `VectorEnv` sees it
         if self._limit is not None:
@@ -98,45 +117,62 @@ class VectorSimulator(Simulator):
             done = record.terminated | record.truncated
         ended, self._resetting = done.nonzero()[0], None
         record.ended = ended if len(ended) else None
+        going_on = self._lives and self._lives.going_on(info, record.terminated & ~record.truncated)
         if record.ended is None:
             return
+        if going_on is not None:
+            self._keep_as_starts(record, going_on.nonzero()[0])
+            done, over = done & ~going_on, over & ~going_on  # ALE writes no final_obs for them
         if self._mode is Mode.SAME_STEP:
-            self._swap_in_finals(record, info, over.nonzero()[0])
+            self._swap_in_finals(record, frames, info, over.nonzero()[0])
             done = done & ~over
-        elif not self._resets_partly:
-            self._resetting = ended
+        elif not self._resets_partly and done.any():
+            self._resetting = done.nonzero()[0]
         if self._resets_partly and done.any():
-            fresh = self._read(*self._env.reset(options={"reset_mask": done.copy()}))
+            frames, info = self._env.reset(options={"reset_mask": done.copy()})
+            fresh = self._read(frames, info)
             _copy(fresh, self.infos.settle(self._starts, self.n), done.nonzero()[0])
+            if self._lives is not None:
+                self._lives.note(info)
 
-    def state_dict(self, record: Record, actions: list[Arrays] | None) -> dict[str, Any]:
+    def state_dict(self, record: Record, steps: list[Arrays] | None) -> dict[str, Any]:
         return {}
 
-    def load_state_dict(self, state: dict[str, Any], record: Record) -> list[Arrays]:
+    def load_state_dict(
+        self, state: dict[str, Any], record: Record, environments: dict[str, Any]
+    ) -> None:
         raise NotRestored(f"{self._env} cannot replay the episode of one of its environments")
 
+    def save_environments(self) -> dict[str, Any]:
+        saved = super().save_environments()
+        if self._remote is not None:
+            saved["members"] = self._remote.state_dicts(saved["problems"])
+        return saved | {"vector": self._state.state_dict(saved["problems"])}
+
+    def load_environments(self, environments: dict[str, Any]) -> None:
+        super().load_environments(environments)
+        if self._remote is not None:
+            self._remote.load_state_dicts(environments["members"])
+        if "vector" in environments:
+            self._state.load_state_dict(environments["vector"])
+
     def call(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
-        members = self._with_members()
-        if not all(members.call("has_wrapper_attr", name)):  # an error would end an AsyncVectorEnv
-            raise AttributeError(f'The environments of {self._env} have no attribute "{name}".')
-        return list(members.call(name, *arguments, **keywords))
+        if self._remote is not None:
+            return self._remote.call(name, arguments, keywords)
+        found = (member.env.get_wrapper_attr(name) for member in self.core.envs)
+        return [called(each, arguments, keywords) for each in found]
 
     def set_attr(self, record: Record, name: str, values: list[Any]) -> None:
-        self._with_members().set_attr(name, [copy.deepcopy(value) for value in values])
+        if self._remote is not None:
+            self._remote.set_attr(name, values)
+        for state, value in zip(self.states, values, strict=False):
+            state.set_attr(name, value)
 
     def close(self) -> None:
         env, self._env, self.core = self._env, None, None
         if env is not None:
             with contextlib.suppress(Exception):
                 env.close()
-
-    def _with_members(self) -> Any:
-        if not (hasattr(self.core, "call") and hasattr(self.core, "set_attr")):
-            raise TypeError(
-                f"{self._env} has no call and set_attr, so its environments cannot be reached one "
-                "by one. Give the batcher an id or a function that makes a single environment."
-            )
-        return self.core
 
     def _within_range(self, seed: int) -> int:
         """ALE and EnvPool add each environment's number to the seed, which must fit 31 bits."""
@@ -151,7 +187,13 @@ class VectorSimulator(Simulator):
     def _new_frames(self) -> Arrays:
         return {leaf.key: np.empty(leaf.shape, leaf.dtype) for leaf in self._batched}
 
-    def _swap_in_finals(self, record: Record, info: Mapping[str, Any], places: Array) -> None:
+    def _keep_as_starts(self, record: Record, places: Array) -> None:
+        for key, starts in self.infos.settle(self._starts, self.n).items():
+            starts[places] = record.next_observation[key][places]
+
+    def _swap_in_finals(
+        self, record: Record, frames: Any, info: Mapping[str, Any], places: Array
+    ) -> None:
         """`SAME_STEP` has put new beginnings at these places. Save them, and put the ends there."""
         if not len(places):
             return
@@ -161,36 +203,19 @@ class VectorSimulator(Simulator):
                     f'An episode of {self._env} ended under SAME_STEP without info["{name}"], so '
                     "what its last step produced is lost. Make it with autoreset_mode=NEXT_STEP."
                 )
-        for key, starts in self.infos.settle(self._starts, self.n).items():
-            starts[places] = record.next_observation[key][places]
+        self._keep_as_starts(record, places)
         finals, ends = info["final_obs"], self._new_frames()
         if isinstance(finals, np.ndarray) and finals.dtype == object:  # Gymnasium's, one by one
             for place in places.tolist():
                 write_frame(finals[place], self.frames, ends, place)
         else:  # ALE's, as a batch
             write_frame(finals, self._batched, ends, slice(None))
-        if self._doubted:
-            self._compare(ends, record, places)
         if self.infos.keys:
             ends |= self.infos.read_batch(info["final_info"], self.n)
             record.make_room(ends)
+        if self._overwrites is not None:
+            self._overwrites.at_end(finals, ends, record, places, frames)
         _copy(ends, record.next_observation, places)
-
-    def _compare(self, ends: Arrays, record: Record, places: Array) -> None:
-        """Notice final observations that the reset after them has overwritten."""
-
-        def same(other: Arrays) -> bool:
-            return all(np.array_equal(ends[key][places], other[key][places]) for key in ends)
-
-        if not same(self._starts):
-            self._doubted = False
-        elif not same(record.observation):
-            self._doubted = False
-            self.notices.append(
-                f"The final observations of {self._env} equal the first ones of the episodes after "
-                "them. If its environments reuse an array, SAME_STEP has overwritten it, and "
-                '"_frame" is wrong at episode ends. Have them return copies, or use NEXT_STEP.'
-            )
 
     def _column(self, name: str, values: Any) -> Array:
         array = np.asarray(values)
@@ -200,25 +225,6 @@ class VectorSimulator(Simulator):
                 f"{array.dtype}. Return one number per environment: shape [{self.n}]."
             )
         return array
-
-
-class _Member(gym.Wrapper[Any, Any, Any, Any]):
-    """Within a `SyncVectorEnv`, which neither seeds spaces nor copies what a last step returned."""
-
-    def __init__(self, env: gym.Env[Any, Any]) -> None:
-        super().__init__(env)
-        self._generators = Generators(env)
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        if seed is not None:
-            self._generators.seed_spaces(seed)
-        return self.env.reset(seed=seed, options=options)
-
-    def step(self, action: Any) -> Any:
-        frame, reward, terminated, truncated, info = result = self.env.step(action)
-        if not (terminated or truncated):
-            return result
-        return copy.deepcopy(frame), reward, terminated, truncated, info
 
 
 def _copy(source: Arrays, target: Arrays, places: Array | slice) -> None:

@@ -15,7 +15,7 @@ def seed_global_generators(seed: Sequence[int], device: torch.device | None = No
     if device is not None and device.type != "cpu":
         torch.manual_seed(seeds[0])  # which also seeds every GPU
     np.random.seed(seeds[1:3])
-    random.seed(bytes(np.array(seeds[3:])))
+    random.seed(bytes(np.array(seeds[3:], np.int64)))
 
 
 def global_generators() -> tuple[Any, Any, Any]:

@@ -64,6 +64,13 @@ class Request(NamedTuple):
     graph: Graph | None = None  # for a worker that has paused for it
 
 
+class Inherited(NamedTuple):
+    """The first steps of a row, whose episode was reset with other options than the request's."""
+
+    n_steps: int
+    options: Arrays
+
+
 class Reply(NamedTuple):
     """A request was played, and its steps are in its slot."""
 
@@ -74,7 +81,7 @@ class Reply(NamedTuple):
     first_state: Arrays  # the agent's state before each row's first step
     running: list[int]  # the rows that can go on
     missing_keys: Missing | None  # the required info keys that have never come, if any
-    notices: list[str]  # for the caller to warn of
+    inherited: dict[int, Inherited]  # the rows whose first episode had an earlier `env_info`
 
 
 class Example(NamedTuple):

@@ -10,6 +10,7 @@ from .checks import AgentChecks
 from .compiled import CompiledPolicy
 from .history import History
 from .messages import Reply, Request, Setup
+from .options import OptionTracker
 from .policy import Policy
 from .record import Record
 from .schedule import Schedule
@@ -26,23 +27,27 @@ class Rollout:
         self.schedule = Schedule(simulator, self.streams, setup.episode_limit)
         checks = AgentChecks(simulator.actions.leaves, simulator.infos.columns)
         self.policy = (CompiledPolicy if setup.compile else Policy)(setup, checks, self.streams)
-        self.history = History([received(leaf.key) for leaf in simulator.actions.leaves])
+        actions = [received(leaf.key) for leaf in simulator.actions.leaves]
+        self.history = History(actions, simulator.infos.keys)
 
     def begin(self, request: Request, slot: Slot, cancelled: Callable[[], bool]) -> None:
         """Get every part ready for `request`."""
         self.schedule.begin(request, self.record, cancelled)
         self.policy.begin(request)
+        self._options = OptionTracker(self.simulator, self.record, request.env_info)
         slot.clear(self.record.schema, len(request.seeds) * (request.n_timesteps or 1))
 
     def play(self, request: Request, slot: Slot) -> Reply:
         """Write the steps of the request that has begun into `slot`."""
         record, schedule = self.record, self.schedule
-        policy, simulator = self.policy, self.simulator
+        policy, simulator, options = self.policy, self.simulator, self._options
         with self.streams:
             while schedule.wants_steps():
                 policy.act(record)  # reads the observation, writes the outputs
                 simulator.step(record)  # reads the action, writes what it produced
                 slot.append(record)
+                if options.waiting:
+                    options.note_ends(record, slot)
                 schedule.advance(record)  # episodes end, rows begin
 
         if request.n_timesteps and simulator.can_pause:  # only such episodes can be restored
@@ -55,32 +60,32 @@ class Rollout:
             first_state=policy.first_state,
             running=schedule.finish(record),
             missing_keys=simulator.infos.report(),
-            notices=simulator.notices,
+            inherited=options.inherited(slot),
         )
 
     def state_dict(self) -> dict[str, Any]:
         """Where the episodes stand between two requests, as arrays and plain values."""
         state = {"schedule": self.schedule.state_dict(), "streams": self.streams.state_dict()}
         if self.schedule.can_go_on and self.record.envs:
-            actions = self.history.episodes(self.record)
-            state["simulator"] = self.simulator.state_dict(self.record, actions)
+            steps = self.history.episodes(self.record)
+            state["simulator"] = self.simulator.state_dict(self.record, steps)
             state["record"] = self.record.state_dict()
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> str | None:
         """Go on from `state`. Returns the reason, if the episodes have to start afresh instead."""
-        record, problem = self.record, None
+        record, problem, environments = self.record, None, state["environments"]
         self.streams.load_state_dict(state["streams"])
         record.clear([])
         if "record" in state:
             try:
                 saved = Record.from_state_dict(state["record"])
-                actions = self.simulator.load_state_dict(state["simulator"], saved)
+                steps = self.simulator.load_state_dict(state["simulator"], saved, environments)
             except NotRestored as error:
                 problem = str(error)
             else:
                 record = self.record = saved
-                self.history.restore(actions, record)
+                self.history.restore(steps, record)
                 self.policy.adopt_state(record)
         self.schedule.load_state_dict(state["schedule"], restored=problem is None)
         return problem

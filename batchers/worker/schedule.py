@@ -52,6 +52,7 @@ class Schedule:
         if not repeated:
             self._request_id, self._running_before = request.id, self._running_after
         self._request, self._cancelled = request, cancelled
+        self._simulator.resumable = request.n_timesteps is not None
         if not go_on:
             self._start_afresh(record)
         record.starting = True

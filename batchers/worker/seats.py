@@ -20,6 +20,7 @@ from ..streams import Streams
 from .checks import AgentChecks
 from .compiled import CompiledPolicy
 from .messages import Reply, Request, Setup
+from .options import OptionTracker
 from .policy import Policy
 from .record import Record
 from .schedule import Schedule
@@ -48,6 +49,7 @@ class GameRollout:
         """Get every part ready for `request`."""
         self.schedule.begin(request, self.record, cancelled)
         self.policy.begin(request)
+        self._options = OptionTracker(self.simulator, self.record, request.env_info)
         n_rows = len(request.seeds) * self.simulator.n_players
         self._first_state: Arrays = {}
         self._unstarted, self._lockstep = np.ones(n_rows, bool), self.schedule.lockstep
@@ -61,6 +63,7 @@ class GameRollout:
                 self._act(self.simulator.movers(record))
                 self.simulator.step(record)
                 self._store(slot)
+                self._options.note_ends(record, slot)
                 schedule.advance(record)
         return Reply(
             id=request.id,
@@ -70,7 +73,7 @@ class GameRollout:
             first_state=self._first_state,
             running=schedule.finish(record),
             missing_keys=self.simulator.infos.report(),
-            notices=self.simulator.notices,
+            inherited=self._options.inherited(slot),
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -98,7 +101,7 @@ class GameRollout:
             self._before = {k: torch.from_numpy(v).to(device) for k, v in state["before"].items()}
             try:
                 games = Record.from_state_dict(state["record"])
-                self.simulator.load_state_dict(state["simulator"], games)
+                self.simulator.load_state_dict(state["simulator"], games, state["environments"])
                 self.record = games
             except NotRestored as error:
                 problem = str(error)
@@ -156,7 +159,7 @@ class _StreamsByGame:
 
     def seed(self, games: list[int], seeds: Array) -> None:
         seats = np.add.outer(len(self._players) * np.array(games), self._players)
-        own = np.add.outer(seeds, (self._players << 40).astype(np.uint64))
+        own = np.add.outer(seeds, self._players.astype(np.uint64) << np.uint64(40))
         self._streams.seed(seats.ravel().tolist(), own.ravel())
 
     def select(self, games: list[int]) -> None:

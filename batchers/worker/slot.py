@@ -1,5 +1,7 @@
 """Where a worker stores steps: a table in `Memory`, one step after another as they were played."""
 
+import numpy as np
+
 from ..data.arrays import Array, opaque
 from ..data.schema import Schema, copy_steps, step_dtype
 from ..memory import require_memory
@@ -43,6 +45,7 @@ class Slot:
         earlier = self.steps().copy()
         self._map(schema, len(self._bytes))
         if self.n_steps:
+            self._bytes[: self.n_steps].view(np.uint8)[...] = 0  # checksums read the padding too
             copy_steps(earlier, self.steps())
 
     def _map(self, schema: Schema, capacity: int) -> None:

@@ -63,7 +63,7 @@ class Worker:
             self._rollout = GameRollout(setup, simulator)
         else:
             self._rollout = Rollout(setup, simulator)
-        return Ready(simulator.spaces, simulator.n_players, simulator.notices, {})
+        return Ready(simulator.spaces, simulator.n_players, [], {})
 
     def start_apart(self) -> Ready:
         """`start`, in a process other than the caller's."""
@@ -99,12 +99,14 @@ class Worker:
     def state_dict(self) -> dict[str, Any]:
         """Where this worker's episodes and generators stand."""
         generators = global_generators() if self._own_generators else None
-        return self._rollout.state_dict() | {"generators": generators}
+        environments = self._simulator.save_environments()
+        return self._rollout.state_dict() | {"generators": generators, "environments": environments}
 
     @torch.inference_mode()
     def load_state_dict(self, state: dict[str, Any]) -> str | None:
         """Go on from `state`. Returns the reason, if its episodes have to start afresh instead."""
-        problem = self._rollout.load_state_dict(state)
+        problem = self._rollout.load_state_dict(state) if "schedule" in state else None
+        self._simulator.load_environments(state["environments"])
         if self._own_generators and state["generators"] is not None:
             set_global_generators(state["generators"])  # last, since replaying may draw from them
         return problem

@@ -60,6 +60,37 @@ def test_agent_info_holds_from_a_requests_first_step_and_env_info_at_every_reset
     assert batch["count"][1].tolist() == [5, 6, 5, 6] and batch["count"].dtype == torch.float32
 
 
+def test_each_step_has_the_env_info_of_its_own_episode():
+    env = counter(frame=lambda self: np.full(2, self.options["goal"]))
+    with segments(env=env, n_envs=2, n_timesteps=2, n_workers=2, backend="thread") as batcher:
+        goals = [1, 2, 3, [4, 3], 5.5]
+        batches = [batcher.collect(env_info={"goal": goal, "length": [3, 5]}) for goal in goals]
+    assert [batch["env_info/goal"].tolist() for batch in batches] == [
+        [[1, 1], [1, 1]],
+        [[1, 2], [1, 1]],
+        [[2, 2], [1, 3]],
+        [[3, 3], [3, 3]],  # the first row was reset at the end of the request before
+        [[3, 5.5], [3, 3]],
+    ]
+    for batch in batches:
+        assert batch["env_info/goal"].float().equal(batch["frame"][..., 0])
+        assert batch.info["env_info/goal"].equal(batch["env_info/goal"][:, 0])
+
+
+def test_env_info_may_gain_and_lose_keys_but_keeps_its_shapes():
+    with segments(n_envs=1) as batcher:
+        batcher.collect(env_info={"old": [[1, 2]]})
+        with pytest.raises(ValueError, match=r"shape \[3\].*begun with \[2\].*reset"):
+            batcher.execute(env_info={"old": [[1, 2, 3]]})
+        batch = batcher.collect(env_info={"new": 7})
+        assert batch["env_info/old"][0].tolist() == [[1, 2], [1, 2], [0, 0], [0, 0]]
+        assert batch["env_info/new"][0].tolist() == [0, 0, 7, 7]
+        assert batch["env_info/new?"][0].tolist() == [False, False, True, True]
+        assert batch["env_info/old?"].equal(~batch["env_info/new?"])
+        batcher.reset(env_info={"old": [[1, 2, 3]]})
+        assert [key for key in batcher.collect() if "env_info" in key] == ["env_info/old"]
+
+
 def test_env_info_arrives_exactly():
     seen = []
     with episodes(env=counter(on_reset=lambda self: seen.append(self.options))) as batcher:

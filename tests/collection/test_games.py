@@ -15,7 +15,7 @@ from batchers.distributions import Categorical
 from batchers.normalization import RewardNormalizer
 from tests.agents.probes import train
 from tests.agents.test_resume import assert_same_run, interrupt_at
-from tests.helpers import close
+from tests.helpers import Does, close
 
 pettingzoo = pytest.importorskip("pettingzoo")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -223,6 +223,95 @@ def test_any_workers_play_the_same_games_and_go_on_from_a_saved_state(kind, work
     with SegmentBatcher(Counts(), kind, **own, **workers) as batcher:
         batcher.load_state_dict(state)
         assert [batcher.collect(), batcher.collect()] == expected[2:]
+
+
+@pytest.mark.parametrize("kind", [Together, InTurns])
+def test_each_move_has_the_env_info_of_its_own_game(kind):
+    class Notes(kind):
+        def reset(self, seed=None, options=None):
+            goals[seed] = options["goal"]
+            return super().reset(seed)
+
+    goals, n_inherited = {}, 0
+    with SegmentBatcher(Counts(), Notes, n_envs=2, n_timesteps=3, n_workers=0) as batcher:
+        for goal in range(20):
+            steps = batcher.collect(env_info={"goal": goal}).valid_steps()
+            assert steps["env_info/goal"].tolist() == [
+                goals[s] for s in steps["frame"][:, 0].tolist()
+            ]
+            n_inherited += (steps["env_info/goal"] < goal).sum()
+    assert n_inherited > 20
+
+
+class Generous(InTurns):
+    """Pays a bonus that grows from game to game, and a `tip`."""
+
+    n_games = tip = 0
+
+    def play(self, action):
+        rewards, *ends = super().play(action)
+        return {name: r + self.n_games + self.tip * self.t for name, r in rewards.items()}, *ends
+
+    def begin(self, seed):
+        super().begin(seed)
+        self.n_games += 1
+
+
+class Saves(Generous):
+    def state_dict(self):
+        return self.n_games
+
+    def load_state_dict(self, state):
+        self.n_games = state
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_games_state_and_attributes_are_saved_and_its_rewards_compared():
+    def make(kind):
+        return SegmentBatcher(Counts(), kind, n_envs=3, n_timesteps=9, n_workers=0, seed=0)
+
+    with make(Saves) as first, make(Saves) as second:
+        for tip in (1, 2, 3):
+            first.collect()
+            first.set_attr("tip", tip)
+        second.load_state_dict(first.state_dict())
+        assert all(first.collect() == second.collect() for _ in range(2))
+    with make(Generous) as first, make(Generous) as second:
+        first.collect(), first.collect()
+        with pytest.warns(RuntimeWarning, match="somewhere else"):
+            second.load_state_dict(first.state_dict())
+
+
+def test_rewards_that_come_while_a_finished_player_is_removed_count():
+    class Clears(InTurns):
+        def step(self, action):
+            super().step(action)
+            if action is None:
+                self.rewards = dict.fromkeys(self.agents, 0.0)
+
+    def env():
+        return pytest.importorskip("pettingzoo.utils.wrappers").FrameSkipV1(Clears(), 3)
+
+    with EpisodeBatcher(Does(), env, n_workers=0) as batcher:
+        batch = batcher.collect(30, seeds=range(30))
+    for seed in range(30):
+        game, returns = env(), dict.fromkeys(NAMES, 0.0)
+        game.reset(seed=seed)
+        for name in game.agent_iter():
+            _, reward, terminated, truncated, _ = game.last()
+            returns[name] += reward
+            game.step(None if terminated or truncated else 0)
+        own = batch[batch.info["seed"] == seed]
+        assert own["_reward"].sum(1).tolist() == [returns[NAMES[p]] for p in own.info["player"]]
+
+
+def test_seats_draw_apart_whatever_the_default_integer_is(monkeypatch):
+    arange = np.arange
+    monkeypatch.setattr(np, "arange", lambda *a, dtype=np.int32: arange(*a, dtype=dtype))
+    with EpisodeBatcher(Counts(), Together, n_workers=0) as batcher:
+        batch = batcher.collect(20)
+    first, second = (batch["action"][batch.info["player"] == player, 0] for player in (0, 1))
+    assert not first.equal(second)
 
 
 def test_a_replacement_starts_new_games_with_the_latest_attributes():

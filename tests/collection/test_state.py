@@ -10,6 +10,7 @@ import torch
 
 from batchers import EpisodeBatcher, SegmentBatcher, VectorEnvs, env_spaces
 from batchers.agents import ActorCritic
+from batchers.distributions import Categorical
 from batchers.worker import history
 from tests.helpers import ROOT, Counter, Counting, Does, Recurrent, counter
 
@@ -41,6 +42,10 @@ def minigrid():
     return wrappers.ImgObsWrapper(gym.make("MiniGrid-DoorKey-5x5-v0"))
 
 
+def minatar(game="breakout", sticky=0.5):
+    return pytest.importorskip("minatar.gym").BaseEnv(game, sticky_action_prob=sticky)
+
+
 def breakout():
     env = gym.make("ale_py:ALE/Breakout-v5", frameskip=1, max_episode_steps=130)
     return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(env), 4)
@@ -55,7 +60,8 @@ def breakout():
         ("Box2D", "LunarLander-v3", {"n_timesteps": 40}),
         ("mujoco", "Hopper-v5", {}),
         ("minigrid", minigrid, {"max_episode_steps": 17}),
-        ("ale_py", breakout, {"n_envs": 1}),
+        ("ale_py", breakout, {"n_envs": 1, "info_keys": ["lives", "episode_frame_number"]}),
+        ("minatar", minatar, {}),
     ],
 )
 def test_real_simulators(needs, env, settings, elsewhere):
@@ -64,6 +70,36 @@ def test_real_simulators(needs, env, settings, elsewhere):
     settings = {"n_envs": 3, "n_timesteps": 12, "n_workers": 0, "seed": 0} | settings
     found, expected = relay(lambda: SegmentBatcher(agent, env, **settings))
     assert found == expected and sum(batch["_done"].sum() for batch in found) > 0
+
+
+@pytest.mark.parametrize(("needs", "env"), [("minatar", minatar), ("Box2D", "BipedalWalker-v3")])
+def test_a_seeded_episode_does_not_depend_on_the_one_before_it(needs, env):
+    def play(n_envs):
+        with EpisodeBatcher(
+            agent, env, n_envs=n_envs, n_workers=0, max_episode_steps=40
+        ) as batcher:
+            return batcher.collect(6, seeds=range(6))
+
+    def act(observation, _):
+        choices = Categorical(logits=torch.zeros(observation.n_elems(), 4, 5)).sample()
+        return {"action": choices / 2 - 1 if needs == "Box2D" else choices[:, 0]}
+
+    pytest.importorskip(needs)
+    agent = Does(act)
+    assert play(1) == play(6)
+
+
+def test_an_episode_in_a_used_box2d_world_is_not_taken_for_restored():
+    pytest.importorskip("Box2D")
+    agent = Does(lambda observation, _: {"action": torch.ones(1, 4)})
+    settings = {"n_envs": 1, "n_timesteps": 4, "n_workers": 0, "max_episode_steps": 6}
+    with SegmentBatcher(agent, "BipedalWalker-v3", **settings) as batcher:
+        batcher.collect()
+        state, expected = batcher.state_dict(), batcher.collect()
+        batcher.load_state_dict(state)
+        assert batcher.collect().time_slice(0, 2) == expected.time_slice(0, 2)
+        with pytest.warns(RuntimeWarning, match="outlives its episodes"):
+            batcher.load_state_dict(batcher.state_dict())
 
 
 def test_options_agent_info_and_finished_rows_carry_over():
@@ -160,7 +196,7 @@ def test_a_state_that_does_not_fit_is_refused_and_nothing_is_lost():
         batcher.get()
         for state, message in [
             (foreign, "n_envs is 2, but the state was saved with 3"),
-            (foreign | {"format_version": 2}, "newer"),
+            (foreign | {"format_version": 3}, "newer"),
             (Recurrent().state_dict(), "weights go to update"),
         ]:
             with pytest.raises(ValueError, match=message):

@@ -48,9 +48,11 @@ def test_a_saved_batcher_samples_its_spaces_as_it_would_have():
             assert first.collect() == second.collect()
 
 
-def test_envpool_without_a_seed_is_warned_of():
+def test_envpool_without_a_seed_is_refused():
     pool = type("Pool", (SyncVectorEnv,), {"__module__": "envpool.python"})
-    with pytest.warns(UserWarning, match="every worker plays the same episodes.*lambda n, seed"):
+    with pytest.raises(
+        ValueError, match=r"every worker would play the same episodes.*lambda n, seed"
+    ):
         collect(VectorEnvs(lambda n: pool([Counter] * n)))
 
 
@@ -91,6 +93,13 @@ class Reuses(Counter):
         return array
 
 
+class ReusesInfo(Counter):
+    def info(self):
+        info = self.__dict__.setdefault("reused", {})
+        info["t"] = self.t
+        return info
+
+
 def same_step(kind, env):
     return VectorEnvs(lambda n: kind([env] * n, autoreset_mode=AutoresetMode.SAME_STEP))
 
@@ -98,13 +107,46 @@ def same_step(kind, env):
 @pytest.mark.filterwarnings("error")
 def test_a_reused_array_keeps_its_final_observation_under_same_step():
     assert collect(same_step(SyncVectorEnv, Reuses))["_frame"][0, :4, 1].tolist() == [1, 2, 3, 1]
+    batch = collect(same_step(SyncVectorEnv, ReusesInfo), info_keys=["t"])
+    assert batch["_t"][0, :4].tolist() == [1, 2, 3, 1]
 
 
 @linux
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_where_it_cannot_be_kept_that_is_said():
-    with pytest.warns(UserWarning, match="SAME_STEP has overwritten it.*return copies"):
-        collect(same_step(AsyncVectorEnv, Reuses), n_workers=1)
+@pytest.mark.parametrize(("env", "what"), [(Reuses, "observation"), (ReusesInfo, "info")])
+def test_where_it_cannot_be_kept_that_is_refused(env, what):
+    with pytest.raises(ValueError, match=f"reuse the memory of their {what}.*return copies"):
+        collect(same_step(AsyncVectorEnv, env), info_keys=["t"] * (what == "info"))
+
+
+@linux
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_an_episode_may_end_where_the_next_one_starts():
+    env = counter(frame=lambda self: np.array([0, self.t % 3], np.float32))
+    for kind in (AsyncVectorEnv, ByHand):
+        assert collect(same_step(kind, env))["_frame"][0, :4, 1].tolist() == [1, 2, 0, 1]
+
+
+class ByHand(gym.vector.VectorEnv):
+    def __init__(self, makers, autoreset_mode):
+        self.envs, self.num_envs = [make() for make in makers], len(makers)
+        self.single_observation_space = Counter.observation_space
+        self.single_action_space = Counter.action_space
+        self.metadata = {"autoreset_mode": autoreset_mode}
+
+    def reset(self, seed=None):
+        return np.stack([env.reset()[0] for env in self.envs]), {}
+
+    def step(self, actions):
+        frames, rewards, ends, cuts, _ = zip(*map(Counter.step, self.envs, actions), strict=True)
+        if not ends[0]:
+            return np.stack(frames), rewards, ends, cuts, {}
+        return self.reset()[0], rewards, ends, cuts, {"final_obs": np.fromiter(frames, object)}
+
+
+def test_a_reused_array_is_refused_in_any_other_vector_environment():
+    with pytest.raises(ValueError, match="reuse the memory of their observation"):
+        collect(same_step(ByHand, Reuses))
 
 
 @posix

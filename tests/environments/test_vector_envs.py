@@ -234,6 +234,37 @@ def test_atari_gives_the_same_full_rows_in_both_of_its_modes():
         refused.collect()
 
 
+@pytest.mark.parametrize(("mode", "wrap"), [(NEXT, None), (NEXT, VectorWrapper), (SAME, None)])
+def test_atari_plays_on_after_a_lost_life(mode, wrap):
+    ale = pytest.importorskip("ale_py", "0.12.1")
+
+    def play(**settings):
+        def make(n):
+            env = ale.AtariVectorEnv("breakout", n, num_threads=1, autoreset_mode=mode, **settings)
+            return wrap(env) if wrap else env
+
+        fires = Does(lambda *_: {"action": torch.tensor([1])})
+        own = {"n_envs": 1, "n_timesteps": 130, "n_workers": 0, "seed": 0}
+        with SegmentBatcher(fires, VectorEnvs(make), **own) as batcher:
+            return batcher.collect().valid_steps()
+
+    games, lives = play(), play(life_loss_info=True)
+    assert lives["frame"].equal(games["frame"]) and lives["_frame"].equal(games["_frame"])
+    assert (games["_terminated"].sum(), lives["_terminated"].sum()) == (1, 5)
+    assert lives["episode_start"][1:].equal(lives["_done"][:-1])
+
+
+def test_atari_that_starts_a_new_game_after_a_lost_life_stores_no_reset_step():
+    ale = pytest.importorskip("ale_py", "0.12.1")
+    env = VectorEnvs(lambda n: ale.AtariVectorEnv("breakout", n, num_threads=1, episodic_life=True))
+    fires = Does(lambda *_: {"action": torch.tensor([1])})
+    own = {"n_envs": 1, "n_timesteps": 70, "n_workers": 0, "info_keys": ["lives"]}
+    with SegmentBatcher(fires, env, **own) as batcher:
+        steps = batcher.collect().valid_steps()
+    assert (steps["lives"] == 5).all() and steps["_terminated"].equal(steps["_lives"] == 4)
+    assert steps["_done"].sum() == 3 and steps["episode_start"][1:].equal(steps["_done"][:-1])
+
+
 def test_seeds_and_options_are_refused_and_the_batcher_goes_on():
     with (
         EpisodeBatcher(Does(), NATIVE, n_envs=2, n_workers=0) as episodes,
