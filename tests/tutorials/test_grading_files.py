@@ -194,6 +194,20 @@ def test_a_zipped_class_in_groups(tmp_path):
     assert "__MACOSX/._a" in summary
 
 
+@pytest.mark.parametrize(
+    ("others", "totals"),
+    [
+        (["a/bo", "b/cy"], {"a/ana": "3", "b/ana": "2", "bo": "0", "cy": "0"}),  # two groups
+        (["a/bo", "b/bo"], {"ana": "3", "bo": "0"}),  # two weeks
+        (["a/bo"], {"ana": "3", "bo": "0"}),  # a late correction
+    ],
+)
+def test_namesakes_in_two_groups_keep_their_own_marks(tmp_path, others, totals):
+    files = {"a/ana/x.ipynb": GOOD, "b/ana/x.ipynb": FLAWED} | {f"{o}/x.pdf": b"" for o in others}
+    rows, _ = grade(hand_in(tmp_path / "class", files), "--level", "2")
+    assert {name: row["total"] for name, row in rows.items()} == totals
+
+
 def test_a_zip_that_unpacks_to_too_much_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(finding, "MAX_MEGABYTES", 1)
     hand_in(tmp_path, {"ana.zip": zipped({"a.ipynb": b" " * 2_000_000})})

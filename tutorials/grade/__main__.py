@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _grade(options: argparse.Namespace) -> None:
     try:
-        from .marking import grade_files, require_common_lessons
+        from .marking import grade_files, require_common_lessons, separate_namesakes
         from .reporting import not_graded, write_reports
         from .running import Runner
     except ModuleNotFoundError as error:
@@ -81,6 +81,7 @@ def _grade(options: argparse.Namespace) -> None:
     if not any(result.marks for result in results):
         heading = f"{root} holds no notebook of the course that could be graded."
         sys.exit("\n  ".join([heading, *not_graded(results)]))
+    results = separate_namesakes(results, options.level)
     handed_in = [marks.lesson for result in results for marks in result.marks]
     counted = named or [lesson for lesson in lessons if lesson in handed_in]
     try:

@@ -112,13 +112,12 @@ def _could_be(student: Student, row: Row, book: Gradebook) -> bool:
 
 def _is_participant(folder: str, row: Row) -> bool:
     """Whether a Moodle folder has the row's name. Its number alone may be that of a group."""
-    if row.group and folder.startswith(f"{moodle_folder(row.group)}-"):  # as older Moodles write
-        folder = folder.removeprefix(f"{moodle_folder(row.group)}-")
-    elif row.group and (not row.name or len(words(row.name)) != len(words(folder))):
-        return False
-    # Excel's plain CSV garbles accents, and blind marking leaves no name at all.
-    legible = [word for word in words(row.name) if word.isprintable() and "?" not in word]
-    return set(legible) <= set(words(folder))
+    # Excel's plain CSV and some unzip programs garble accents, and blind marking leaves no name.
+    name, prefix = words(row.name), f"{moodle_folder(row.group)}-"
+    if not row.group or folder.startswith(prefix):  # an older Moodle's "Group-Name"
+        return set(filter(str.isascii, name)) <= set(words(folder.removeprefix(prefix)))
+    legible = {word for word in name if word.isprintable() and "?" not in word}
+    return len(name) == len(words(folder)) and legible <= set(words(folder))
 
 
 def _obstacle(student: Student, rows: list[Row], claims: Mapping[Row, list[Student]]) -> str:

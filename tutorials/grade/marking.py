@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import combinations, product
 from pathlib import Path
 
 from .course import Lesson, checked_names, lessons_in
@@ -91,6 +92,36 @@ def require_common_lessons(root: Path, owners: Owners) -> None:
             f"The {everyone} students handed in different lessons: {counts}. Each would count "
             "towards everyone's grade in the gradebook. Name those that you set with --lessons."
         )
+
+
+def separate_namesakes(results: list[Result], level: int) -> list[Result]:
+    """Make two students of `red/Ana` and `blue/Ana`, but one of `week1/Ana` and `week2/Ana`.
+
+    They are two if both have the same lesson, and the folders otherwise hold different people.
+    """
+
+    def above(result: Result) -> str:
+        return "/".join(result.path.split("/")[: level - 1])
+
+    people: dict[str, set[Student]] = defaultdict(set)  # by folder
+    folders: dict[tuple[Student, str], set[str]] = defaultdict(set)  # by student and lesson
+    for result in results:
+        people[above(result)].update(result.students)
+        for student, marks in product(result.students, result.marks):
+            folders[student, marks.lesson.number].add(above(result))
+    namesakes = {
+        student
+        for (student, _), found in folders.items()
+        for a, b in combinations(found, 2)
+        if student.platform is None
+        and 2 * len(people[a] & people[b]) <= min(len(people[a]), len(people[b]))
+    }
+    return [
+        replace(result, students=(Student(f"{above(result)}/{result.students[0].name}"),))
+        if namesakes.intersection(result.students)
+        else result
+        for result in results
+    ]
 
 
 def _problem(file: File, notebook: Notebook) -> str:
