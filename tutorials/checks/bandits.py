@@ -139,6 +139,7 @@ def update_average(answer: Answer) -> None:
 
 
 def epsilon_greedy(answer: Answer) -> None:
+    _expect_draws_from_rng(answer)
     third = 1 / 3
     _expect_shares(
         answer,
@@ -184,6 +185,27 @@ def epsilon_greedy(answer: Answer) -> None:
         ],
     )
     _expect_shares(answer, [0.0, -1.0], 0.2, [0.9, 0.1], [])
+
+
+def _expect_draws_from_rng(answer: Answer) -> None:
+    """The generator alone must decide the arms, in exploring and in breaking ties."""
+
+    def arms(seed: int) -> list[str]:
+        rng = np.random.default_rng(seed)
+        return [str(answer(np.array([1.0, 1, 0, 1]), 0.5, rng)) for _ in range(100)]
+
+    first = arms(0)
+    if first != arms(0):
+        raise CheckFailed(
+            "Some random numbers do not come from `rng`, so the same seed gives other arms each "
+            "time. Draw them all from `rng`: not from `np.random`, `random` or a generator of "
+            "your own."
+        )
+    if first == arms(1):
+        raise CheckFailed(
+            "This ignores `rng`: the arms are the same whatever its seed. Draw from `rng` to "
+            "decide whether to explore, to pick a random arm, and to break a tie."
+        )
 
 
 def _expect_shares(

@@ -11,6 +11,7 @@ from batchers import DictTensor
 Answer = Callable[..., Any]
 Mistakes = Sequence[tuple[Any, str]]  # a wrong result, and what leads to it
 
+ON_PAPER = "Work through this small case on paper."
 NO_MASK = "The mask is missing: the padding counts as if it were real steps."
 PADDED_COUNT = "You divide by the number of all cells, padding included. Count only real steps."
 SUMMED = "This is a sum, which grows with the batch. Take the mean over the real steps."
@@ -23,6 +24,10 @@ ZERO_AS_PADDING = "A real step can hold a 0, and is taken for padding here. Only
 ZERO_REWARD_AS_PADDING = (
     "A reward of 0 is taken for padding, but most real steps of many tasks pay nothing. Padding "
     "needs no special care here: its zeros add nothing to a sum."
+)
+_NOT_REPEATABLE = (
+    "The same arguments give another result at each call. Your code draws random numbers of its "
+    "own, or keeps something from an earlier call. Use only what it is given."
 )
 
 
@@ -38,13 +43,14 @@ class Trial:
     """One call of an answer. The arguments are passed in order; their names are for messages."""
 
     def __init__(self, answer: Answer, **arguments: Any) -> None:
-        self._arguments = arguments
-        before = {k: v.clone() for k, v in arguments.items() if isinstance(v, Tensor)}
+        self._answer, self._arguments = answer, arguments
+        tensors = _tensors(arguments)
+        before = {name: tensor.clone() for name, tensor in tensors.items()}
         self.result = answer(*arguments.values())
         if self.result is None:
             raise CheckFailed("Your function returned None. End it with a return statement.")
         for name, old in before.items():
-            if not old.allclose(arguments[name], equal_nan=True):
+            if not old.allclose(tensors[name], equal_nan=True):
                 raise CheckFailed(
                     f"Your function changes `{name}` in place, which would spoil the caller's "
                     "batch. Write into a new tensor, or a clone."
@@ -71,7 +77,7 @@ class Trial:
         right: Any,
         mistakes: Mistakes = (),
         *,
-        otherwise: str = "Work through this small case on paper.",
+        otherwise: str = ON_PAPER,
         note: str = "",
     ) -> None:
         """Fail unless the result is `right`, with the message of the mistake that it matches.
@@ -82,6 +88,8 @@ class Trial:
         if matches(self.result, right):
             return
         named = [message for wrong, message in mistakes if matches(self.result, wrong)]
+        if self._varies():
+            raise CheckFailed(_NOT_REPEATABLE)
         if not named:
             self.tensor(torch.as_tensor(right).shape)
         advice = named[0] if named else otherwise
@@ -110,6 +118,11 @@ class Trial:
             raise CheckFailed(
                 f"The result is right, but its gradient is not. Detach no use of `{name}`."
             )
+
+    def _varies(self) -> bool:
+        """Whether further calls with the same arguments give another result."""
+        first, *others = (self._answer(*self._arguments.values()) for _ in range(6))
+        return isinstance(first, Tensor | float) and not all(matches(x, first) for x in others)
 
     def _case(self) -> str:
         lines = []
@@ -149,6 +162,15 @@ def floats(values: Any, *, learned: bool = False) -> Tensor:
 def flags(values: Any) -> Tensor:
     """A bool tensor, from ones and zeros."""
     return torch.tensor(values, dtype=torch.bool)
+
+
+def _tensors(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The tensors among the arguments, and those inside a batch, by the names that code uses."""
+    found = dict(arguments)
+    for name, value in arguments.items():
+        if isinstance(value, Mapping):
+            found |= {f'{name}["{key}"]': part for key, part in value.items()}
+    return {name: value for name, value in found.items() if isinstance(value, Tensor)}
 
 
 def _text(value: Any) -> str:

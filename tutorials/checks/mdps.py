@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .comparing import Answer, Mistakes
+from .comparing import ON_PAPER, Answer, Mistakes
 from .plain import NO_DISCOUNT, REWARD_DISCOUNTED, Case
 
 # Three states and two actions, so that no two axes can be swapped unnoticed.
@@ -16,6 +16,16 @@ PILES_UP = "A sweep's result is added to the old values. It replaces them."
 IN_PLACE = (
     "Later states see values that this same sweep has changed. That converges too, but here a "
     "sweep computes all its new values from the old ones."
+)
+ALIASED = (
+    "The old and the new values are one array from the second sweep on: `V = new_V` gives the "
+    "same array a second name, and copies nothing. Make a new array in each sweep, or write "
+    "`V = new_V.copy()`."
+)
+SECOND_SWEEP = (
+    "The first sweep is right, but the second is not. Each sweep needs a new array for its values: "
+    "one that is used again still holds the last sweep's, and after `V = new_V` both names refer "
+    "to the same array."
 )
 
 
@@ -61,9 +71,11 @@ def action_values(answer: Answer) -> None:
 
 
 def evaluate_policy(answer: Answer) -> None:
-    def sweeps(n: int, right: list[float], mistakes: Mistakes = ()) -> None:
+    def sweeps(n: int, right: list[float], mistakes: Mistakes = (), advice: str = ON_PAPER) -> None:
         policy = np.array([[0.5, 0.5], [0.2, 0.8], [1, 0]])
-        Case(answer, P=P, R=R, policy=policy, gamma=0.5, n_sweeps=n).returns(right, mistakes)
+        Case(answer, P=P, R=R, policy=policy, gamma=0.5, n_sweeps=n).returns(
+            right, mistakes, advice
+        )
 
     first, second = [1.0, 0, -2], [0.625, -0.5, -2]
     sweeps(
@@ -79,7 +91,15 @@ def evaluate_policy(answer: Answer) -> None:
         ],
     )
     sweeps(
-        2, second, [(first, FORGETS), ([0.25, -1, -2], NO_DISCOUNT), ([1.625, -0.5, -4], PILES_UP)]
+        2,
+        second,
+        [
+            (first, FORGETS),
+            ([0.25, -1, -2], NO_DISCOUNT),
+            ([1.625, -0.5, -4], PILES_UP),
+            ([0.625, -0.5375, -2.26875], ALIASED),
+        ],
+        SECOND_SWEEP,
     )
     sweeps(3, [0.515625, -0.5875, -2.25])
     policy = np.array([[0.0, 1], [1, 0], [1, 0]])
@@ -87,8 +107,8 @@ def evaluate_policy(answer: Answer) -> None:
 
 
 def value_iteration(answer: Answer) -> None:
-    def sweeps(n: int, right: list[float], mistakes: Mistakes = ()) -> None:
-        Case(answer, P=P, R=R, gamma=0.5, n_sweeps=n).returns(right, mistakes)
+    def sweeps(n: int, right: list[float], mistakes: Mistakes = (), advice: str = ON_PAPER) -> None:
+        Case(answer, P=P, R=R, gamma=0.5, n_sweeps=n).returns(right, mistakes, advice)
 
     first, second = [2.0, 4, -2], [1.5, 5, 0]
     sweeps(
@@ -107,7 +127,17 @@ def value_iteration(answer: Answer) -> None:
             ([2, 5, 0.5], IN_PLACE),
         ],
     )
-    sweeps(2, second, [(first, FORGETS), ([3, 6, 2], NO_DISCOUNT), ([3.5, 9, -2], PILES_UP)])
+    sweeps(
+        2,
+        second,
+        [
+            (first, FORGETS),
+            ([3, 6, 2], NO_DISCOUNT),
+            ([3.5, 9, -2], PILES_UP),
+            ([1.5, 4.75, 0.375], ALIASED),
+        ],
+        SECOND_SWEEP,
+    )
     sweeps(3, [2, 4.75, 0.5])
     Case(answer, P=P, R=R / 4, gamma=0.8, n_sweeps=2).returns([0.6, 1.4, 0.3])
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .comparing import Answer, CheckFailed, Mistakes
+from .comparing import ON_PAPER, Answer, CheckFailed, Mistakes
 
 # An episode's last (terminated, truncated). Both are true if the task ends just as time runs out.
 TERMINATED, TRUNCATED, BOTH = (True, False), (False, True), (True, True)
@@ -31,9 +31,9 @@ class Case:
             if name not in changes and not np.array_equal(old, self._after[name]):
                 raise CheckFailed(f"Your function changes `{name}`. It should only read it.")
 
-    def returns(self, right: Any, mistakes: Mistakes = ()) -> None:
-        """Fail unless the result is `right`."""
-        compare(self._result, right, mistakes, f"{self}\nyou return")
+    def returns(self, right: Any, mistakes: Mistakes = (), otherwise: str = ON_PAPER) -> None:
+        """Fail unless the result is `right`. `otherwise` is the advice if no mistake matches."""
+        compare(self._result, right, mistakes, f"{self}\nyou return", otherwise)
 
     def leaves(self, name: str, right: Any, mistakes: Mistakes = ()) -> None:
         """Fail unless the argument `name` has become `right`."""
@@ -48,7 +48,9 @@ class Case:
         return "Given" + "".join(f"\n    {k} = {_text(v)}" for k, v in self._before.items())
 
 
-def compare(result: Any, right: Any, mistakes: Mistakes, case: str) -> None:
+def compare(
+    result: Any, right: Any, mistakes: Mistakes, case: str, otherwise: str = ON_PAPER
+) -> None:
     """Fail unless `result` is `right`. The `case` is a sentence that the result completes."""
     got = numbers(result)
     if _matches(got, right):
@@ -56,7 +58,7 @@ def compare(result: Any, right: Any, mistakes: Mistakes, case: str) -> None:
     named = [message for wrong, message in mistakes if _matches(got, wrong)]
     if got.shape != np.shape(right):
         named.append(f"The shape is {list(got.shape)}, but should be {list(np.shape(right))}.")
-    raise failure(named[0] if named else "Work through this small case on paper.", case, got, right)
+    raise failure(named[0] if named else otherwise, case, got, right)
 
 
 def numbers(result: Any) -> NDArray[np.float64]:

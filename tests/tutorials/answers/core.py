@@ -4,9 +4,10 @@ import math
 
 import torch
 from torch import nn
+from torch.distributions import Normal, kl_divergence
 
 from batchers import Agent
-from batchers.distributions import Categorical, Gaussian, rand
+from batchers.distributions import Categorical, rand
 
 from .making import (
     also_right,
@@ -289,6 +290,10 @@ exercise(
     (lambda episodes: episodes["_reward"][episodes.mask()].mean(), "per step"),
     (lambda episodes: episodes["_reward"].mean(), "per step"),
     (lambda episodes: episodes["_reward"].sum(), "adds up all"),
+    (
+        lambda episodes: episodes["_reward"].cumsum_(1)[:, -1].mean(),
+        '`episodes["_reward"]` in place',
+    ),
     (lambda episodes: episodes["_episode_return"][:, -1].mean(), "padding"),
     (lambda episodes: episodes.lengths.float().mean(), "mean length"),
     (lambda episodes: episodes["_episode_return"].amax(1).mean(), "largest running total"),
@@ -697,7 +702,7 @@ def diverging(old_mean, old_std, mean, std, sign=1, power=2, half=0.5, divide=le
 
 exercise(
     "08.mean_kl",
-    lambda m0, s0, m, s: Gaussian(mean=m0, std=s0).kl(Gaussian(mean=m, std=s)).mean().item(),
+    lambda m0, s0, m, s: kl_divergence(Normal(m0, s0), Normal(m, s)).sum(1).mean().item(),
     (diverging(divide=torch.numel), "take the sum"),
     (diverging(divide=lambda mean: 1), "sum over the steps"),
     (lambda m0, s0, m, s: diverging()(m, s, m0, s0), "swapped"),
@@ -953,6 +958,7 @@ exercise(
     (permuting(counts=lambda d, ours: abs(d) < abs(ours) - 1e-6), "smaller differences"),
     (permuting(counts=lambda d, ours: abs(d) <= abs(ours) + 1e-6), "smaller differences"),
     (permuting(share=False), "is a count"),
+    (lambda a, b, x: permuting()(a, b, x.gather(1, torch.rand_like(x).argsort())), "of its own"),
     (permuting(n=2), "split in the middle"),
     (lambda a, b, s: (permuting(share=False)(a, b, s) + 1) / (len(s) + 1), "add 1"),
     (permuting(counts=lambda d, ours: abs(d) >= abs(ours)), "broken a tie"),

@@ -115,6 +115,13 @@ exercise(
     (choosing(explore=lambda u, n, rng: (2 + rng.integers(n - 1)) % n), "leaves out the greedy"),
     (choosing(explore=lambda u, n, rng: rng.integers(n - 1)), "last arm"),
     (choosing(explore=lambda u, n, rng: int(u * n)), "One random number"),
+    (
+        lambda q, epsilon, rng: choosing()(q, epsilon, np.random.default_rng()),
+        "not come from `rng`",
+    ),
+    (choosing(explore=lambda u, n, rng: np.random.randint(n)), "Draw them all from `rng`"),
+    (choosing(exploit=lambda q, rng: np.random.choice(np.flatnonzero(q == q.max()))), "same seed"),
+    (lambda q, epsilon, rng: choosing()(q, epsilon, np.random.default_rng(0)), "ignores `rng`"),
 )
 
 
@@ -180,6 +187,18 @@ def sweep(P, R, combine, gamma, n, more=0, discounts=True, remembers=1, keeps=0,
     return V
 
 
+def two_arrays(P, R, combine, gamma, n, clears=False):
+    """Sweeps into a second array, which is made once and never copied."""
+    V, new_V = np.zeros(len(P)), np.zeros(len(P))
+    for _ in range(n):
+        if clears:
+            new_V[:] = 0
+        for s in range(len(P)):
+            new_V[s] = combine(s, ahead(P, R, V, gamma)[s])
+        V = new_V
+    return V
+
+
 def bad_sweeps(maker):
     return [
         (maker(more=-1), "too few"),
@@ -188,17 +207,19 @@ def bad_sweeps(maker):
         (maker(remembers=0), "from zeros again"),
         (maker(keeps=1), "added to the old"),
         (maker(in_place=True), "this same sweep"),
+        (maker(loop=two_arrays), "`V = new_V` gives the same array a second name"),
+        (maker(loop=two_arrays, clears=True), "Each sweep needs a new array"),
     ]
 
 
 @variants
-def evaluating(P, R, policy, gamma, n, weigh=np.dot, **mistake):
-    return sweep(P, R, lambda s, q: weigh(policy[s], q), gamma, n, **mistake)
+def evaluating(P, R, policy, gamma, n, weigh=np.dot, loop=sweep, **mistake):
+    return loop(P, R, lambda s, q: weigh(policy[s], q), gamma, n, **mistake)
 
 
 @variants
-def iterating(P, R, gamma, n, best=max, **mistake):
-    return sweep(P, R, lambda s, q: best(q), gamma, n, **mistake)
+def iterating(P, R, gamma, n, best=max, loop=sweep, **mistake):
+    return loop(P, R, lambda s, q: best(q), gamma, n, **mistake)
 
 
 exercise(

@@ -86,6 +86,7 @@ exercise(
     (squash(act=same), "not squashed"),
     (squash(act=lambda u: u.clamp(-1, 1)), "cut off"),
     (with_action(lambda mean, std, noise: mean.tanh()), "ignores the noise"),
+    (lambda mean, std, noise: squash()(mean, std, torch.randn_like(noise)), "numbers of its own"),
     (with_action(lambda mean, std, noise: mean.tanh() + std * noise), "before the tanh"),
     (squash(slope=lambda u: 0), "correction is missing"),
     (squash(slope=lambda u: -log_slope(u)), "wrong sign"),
