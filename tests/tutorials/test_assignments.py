@@ -4,8 +4,6 @@ The notebooks' own solutions meet their checks in `test_lessons.py`.
 """
 
 import re
-import signal
-from dataclasses import replace
 from functools import partial
 
 import gymnasium as gym
@@ -15,11 +13,11 @@ import torch
 
 from batchers import Agent, SegmentBatcher
 from batchers.tutorials import CheckFailed, check
-from batchers.tutorials.checks.assignments import ASSIGNMENTS, CHECKS, TIME_LIMITS, running, stages
-from batchers.tutorials.checks.assignments.limits import limited
+from batchers.tutorials.checks.assignments import ASSIGNMENTS, CHECKS, TIME_LIMITS, stages
 from batchers.tutorials.handout import lessons, number_of, without_solutions
 
 from .answers.algorithms import actor_critic, dqn, tabular
+from .answers.lesson_a2c import lesson_a2c
 from .notebooks import read
 from .test_checks import CELLS, keep_thread_count  # noqa: F401
 
@@ -31,6 +29,11 @@ MISTAKES = [  # the stage, the algorithm's switch, and words of the message
     ("H1.reward", "discounted", "own reward seems to be discounted"),
     ("H1.reward", "no reward", "never reaches the value"),
     ("H1.reward", "timid", "has not arrived"),
+    ("H1.reward", "integers", "holds floats"),
+    ("H1.observation", "one row", "a row of its own"),
+    ("H1.discount", "maximum from 0", "may be negative"),
+    ("H1.discount", "argmax", "not an `argmax`"),
+    ("H1.off_policy", "careful sarsa", "that is SARSA"),
     ("H1.observation", "next state", "values are swapped"),
     ("H1.discount", "own gamma", "Use the argument `gamma`"),
     ("H1.discount", "gamma twice", "applied twice"),
@@ -57,16 +60,12 @@ MISTAKES = [  # the stage, the algorithm's switch, and words of the message
     ("H3.observation", "last ReLU", "no activation function"),
     ("H3.discount", "never renewed", "target network ever renewed"),
     ("H3.chance", "moving target", "target seems to get a gradient"),
+    ("H3.chance", "alias", "no target network"),
+    ("H3.off_policy", "no replay", "no experience replay"),
     ("H3.truncation", "done", "cut at a time limit"),
     ("H3.truncation", "reset frame", "reaches into the next episode"),
     ("H3.off_policy", "mean", "nor a mean"),
 ]
-
-
-@pytest.fixture(autouse=True)
-def without_deadlines(monkeypatch):
-    """So that a busy machine cannot fail a stage. The limits on steps stay."""
-    monkeypatch.setattr(running, "limited", lambda make, steps, _: limited(make, steps, 3600))
 
 
 def case(name, *rest):
@@ -130,12 +129,21 @@ def test_a_mistake_is_named(name, bug, words):
 
 
 @pytest.mark.course
-def test_a_critics_target_with_a_gradient_is_named():
+def test_the_probe_too_names_a_critics_target_with_a_gradient():
     """With longer returns, few of this probe's targets hold a value, and the mistake fades."""
     one_step = partial(actor_critic, n_steps=1, share=SHARES["H2"])
-    check("H2.chance", one_step)
+    stages.chance(ASSIGNMENTS["H2"], one_step)
     with pytest.raises(CheckFailed, match="target seems to get a gradient"):
-        check("H2.chance", partial(one_step, bug="moving target"))
+        stages.chance(ASSIGNMENTS["H2"], partial(one_step, bug="moving target"))
+
+
+@pytest.mark.course
+@pytest.mark.parametrize("decays", [True, False])
+def test_lesson_05s_a2c_gets_full_marks(decays, capsys):
+    for name in CHECKS:
+        if name.startswith("H2"):
+            check(name, partial(lesson_a2c, decays=decays))
+    assert capsys.readouterr().out.count("is right") == 8
 
 
 @pytest.mark.parametrize("name", [name for name in CHECKS if not name.endswith("score")])
@@ -176,16 +184,6 @@ def test_an_answer_must_play_in_the_environment_that_it_is_given():
 
     with pytest.raises(CheckFailed, match="played hardly any"):
         check("H1.score", answer)
-
-
-def test_the_librarys_algorithm_is_no_answer(tmp_path):
-    from batchers.agents import dqn as library
-
-    def answer(make_env, total_steps, gamma, seed):
-        return library.train(library.Config(make_env, logdir=tmp_path))
-
-    with pytest.raises(CheckFailed, match="Write the algorithm and its loop yourself"):
-        check("H3.reward", answer)
 
 
 def never_resets(env):
@@ -238,22 +236,6 @@ def test_a_batchers_steps_count_too(n_workers):
         check("H3.reward", answer)
 
 
-@pytest.mark.parametrize("handler", [signal.default_int_handler, signal.SIG_IGN])
-def test_an_endless_loop_that_takes_no_steps_is_stopped(handler, monkeypatch):
-    def answer(*_):
-        while True:
-            pass
-
-    monkeypatch.setattr(running, "limited", limited)
-    before = signal.signal(signal.SIGINT, handler)
-    try:
-        with pytest.raises(CheckFailed, match="Look for an endless loop"):
-            stages.reward(replace(ASSIGNMENTS["H1"], probe_seconds=0.01), answer)
-        assert signal.getsignal(signal.SIGINT) == handler
-    finally:
-        signal.signal(signal.SIGINT, before)
-
-
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
 def test_the_students_own_error_or_interrupt_comes_through(error):
     def answer(*_):
@@ -289,9 +271,10 @@ def test_the_notebook_states_the_limits_and_the_grader_allows_them(number):
     text = " ".join(" ".join(cell.source for cell in read(path).cells).split())
     assignment, task = ASSIGNMENTS[number], ASSIGNMENTS[number].task
     assert f"has {assignment.probe_steps:,} steps, and is stopped after " in text
-    assert f"stopped after {assignment.probe_seconds} seconds" in text
+    assert f"stopped after {assignment.probe_seconds} seconds of CPU time" in text
     assert re.search(
-        rf"You get {task.steps:,} steps.* {task.seconds} seconds, with \$\\gamma = {task.gamma}\$"
+        rf"You get {task.steps:,} steps.* {task.seconds} seconds of CPU time, with "
+        rf"\$\\gamma = {task.gamma}\$"
         rf".* plays {task.n_episodes} episodes.* of {task.pass_mark}\.",
         text,
     )

@@ -5,6 +5,7 @@ were worked out on paper, for the right answer and for the usual wrong ones.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ from . import (
     sac,
     self_play,
 )
+from .borrowing import own_work
 from .comparing import Answer, CheckFailed
 
 __all__ = ["EXERCISES", "CheckFailed", "check"]
@@ -70,15 +72,24 @@ def check(name: str, answer: Callable[..., Any]) -> None:
     It leaves torch's random state alone. An error in the answer's own code comes through as it is.
 
     Raises:
-        CheckFailed: the answer is missing or wrong. The message names the mistake.
+        CheckFailed: the answer is missing or wrong, or calls the library's own answer. The message
+            names the mistake.
     """
     if name not in _CHECKS:
         raise ValueError(
             f"There is no exercise {name!r}. Give one of {', '.join(EXERCISES)}. "
             "An exercise of your teacher's own needs no `check`: hand it in as it is."
         )
-    run_check(name, _CHECKS[name], answer)
+    run_check(name, partial(_own_answer, name), answer)
     print(f"✓ {name} is right.")
+
+
+def _own_answer(name: str, answer: Answer) -> None:
+    if name in assignments.CHECKS:  # each training run is watched from its start
+        _CHECKS[name](own_work(name)(answer))
+    else:
+        with own_work(name):
+            _CHECKS[name](answer)
 
 
 def run_check(name: str, test: Callable[[Answer], object], answer: Answer) -> None:

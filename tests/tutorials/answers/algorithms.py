@@ -36,12 +36,17 @@ def tabular(make_env, total_steps, gamma, seed, bug=None, share=1):
     env, rng = make_env(), random.Random(seed)
     actions = range(env.action_space.n)
     q, visits = defaultdict(lambda: [0.0 for _ in actions]), defaultdict(int)
+    if bug == "one row":
+        q = [q[0]] * env.observation_space.n
+    elif bug == "integers":
+        q = np.full((env.observation_space.n, len(actions)), 0)
+    epsilon = 0.01 if bug == "careful sarsa" else 0.3
 
     def choose(state):
         if bug == "greedy":
             return q[state].index(max(q[state]))
         best = [action for action in actions if q[state][action] == max(q[state])]
-        return rng.choice(actions if rng.random() < 0.3 else best)
+        return rng.choice(actions if rng.random() < epsilon else best)
 
     state, _ = env.reset(seed=seed)
     for _ in range(int(share * total_steps)):
@@ -49,8 +54,12 @@ def tabular(make_env, total_steps, gamma, seed, bug=None, share=1):
         after, reward, terminated, truncated, _ = env.step(action)
         following = env.reset()[0] if terminated or truncated else after
         future = max(q[following if bug == "reset frame" else after])
-        if bug == "sarsa":
+        if bug in ("sarsa", "careful sarsa"):
             future = q[after][choose(after)]
+        elif bug == "maximum from 0":
+            future = max(0, future)
+        elif bug == "argmax":
+            future = np.argmax(q[after])
         elif bug == "whole maximum":
             future = max(map(max, q.values()))
         target = paid(reward, gamma, bug)
@@ -132,6 +141,84 @@ def actor_critic(make_env, total_steps, gamma, seed, bug=None, share=1, n_steps=
     return actor, lambda frames: critic(frames)[:, 0]
 
 
+def by_episode(make_env, total_steps, gamma, seed, bug=None, n_steps=20):
+    """One environment, an optimizer for each network, and outputs that are kept from acting.
+
+    Its advantage is not detached. That does no harm: the critic's gradient is cleared afterwards.
+    """
+    torch.manual_seed(seed)
+    env = make_env()
+    sizes = env.observation_space.shape[0], env.action_space.n
+    actor, critic = network(*sizes), network(sizes[0], 1)
+    optimizers = [torch.optim.Adam(net.parameters(), 0.002) for net in (actor, critic)]
+    frame, steps = torch.tensor(env.reset(seed=seed)[0]), []
+    for _ in range(total_steps):
+        policy = torch.distributions.Categorical(logits=actor(frame), validate_args=False)
+        action = policy.sample()
+        after, reward, terminated, truncated, _ = env.step(action.item())
+        score = policy.probs[action] if bug == "probability" else policy.log_prob(action)
+        steps.append((frame, score, reward))
+        frame = torch.tensor(after)
+        if terminated or truncated or len(steps) == n_steps:
+            is_cut = terminated or (bug == "no bootstrap" and not truncated)
+            returns = [critic(frame) * (not is_cut)]
+            frames, scores, rewards = zip(*steps, strict=True)
+            for reward in reversed(rewards):
+                returns.append(reward + gamma * returns[-1])
+            target, value = torch.cat(returns[:0:-1]), critic(torch.stack(frames))[:, 0]
+            advantage = target if bug == "no baseline" else target - value
+            target = target if bug == "moving target" else target.detach()
+            losses = -(advantage * torch.stack(scores)).sum(), (value - target).square().mean()
+            for optimizer, loss in zip(optimizers, losses, strict=True):
+                optimizer.zero_grad()
+                loss.backward(retain_graph=True)
+                optimizer.step()
+            steps = []
+        if terminated or truncated:
+            frame = torch.tensor(env.reset()[0])
+    return actor, critic
+
+
+def ppo(make_env, total_steps, gamma, seed, bug=None):
+    """A shared trunk with one head, GAE, scaled rewards, and epochs of normalised minibatches."""
+    torch.manual_seed(seed)
+    envs, scale = Envs(make_env, 8, seed, gamma, bug), 0.25
+    both = network(envs.sizes[0], envs.sizes[1] + 1)
+    nn.init.orthogonal_(both[-1].weight[:-1], 0.01)
+    optimizer = torch.optim.AdamW(both.parameters(), 0.003)
+
+    def actor(frames):
+        return both(frames)[..., :-1].log_softmax(-1)
+
+    for _ in range(total_steps // 256):
+        with torch.no_grad():
+            played = [envs.step(actor(envs.look()).exp().multinomial(1)[:, 0]) for _ in range(32)]
+            frame, action, reward, after, discount, done = map(
+                torch.stack, zip(*played, strict=True)
+            )
+            value, next_value = both(frame)[..., -1], both(after)[..., -1]
+            if bug == "no bootstrap":
+                next_value[-1] = 0
+            advantage = scale * reward + discount * next_value - value
+            for t in reversed(range(31)):
+                advantage[t] += 0.95 * discount[t] * ~done[t] * advantage[t + 1]
+            old = actor(frame).gather(-1, action[..., None])[..., 0]
+        data = [x.flatten(0, 1) for x in (frame, action, old, advantage, value + advantage)]
+        for rows in (rows for _ in range(3) for rows in torch.randperm(256).chunk(2)):
+            frame, action, old, advantage, target = (x[rows] for x in data)
+            advantage = target if bug == "no baseline" else advantage
+            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+            policy = torch.distributions.Categorical(logits=actor(frame))
+            ratio = (policy.log_prob(action) - old).exp()
+            gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+            loss = nn.functional.huber_loss(both(frame)[:, -1], target)
+            optimizer.zero_grad()
+            (loss - (gain + 0.01 * policy.entropy()).mean()).backward()
+            nn.utils.clip_grad_norm_(both.parameters(), 0.5)
+            optimizer.step()
+    return actor, lambda frames: both(frames)[:, -1] / scale
+
+
 def dqn(make_env, total_steps, gamma, seed, bug=None, share=1):
     """Double Q-learning, the Huber loss, a slow target network, and a constant epsilon."""
     torch.manual_seed(seed)
@@ -141,6 +228,7 @@ def dqn(make_env, total_steps, gamma, seed, bug=None, share=1):
         nn.init.ones_(q[-1].bias)  # so that it starts alive
         q.append(nn.ReLU())
     slow, optimizer = copy.deepcopy(q), torch.optim.Adam(q.parameters(), fused=True)
+    slow = q if bug == "alias" else slow
     n_updates, memory = int(share * total_steps / 16), None
     for update in range(n_updates):
         with torch.no_grad():
@@ -151,6 +239,7 @@ def dqn(make_env, total_steps, gamma, seed, bug=None, share=1):
         for kept, part in zip(memory, new, strict=True):
             kept[update] = part
         some = torch.randint(16 * (update + 1), (128,))
+        some = some % 16 + 16 * update if bug == "no replay" else some
         frame, action, reward, after, discount, _ = (kept.flatten(0, 1)[some] for kept in memory)
         with torch.set_grad_enabled(bug == "moving target"):
             later = (q if bug == "moving target" else slow)(after)
@@ -162,7 +251,8 @@ def dqn(make_env, total_steps, gamma, seed, bug=None, share=1):
         else:
             loss = nn.functional.huber_loss(taken[:, 0], target)
         optimizer.param_groups[0]["lr"] = 0.005 * (1 - update / n_updates)
-        optimizer.zero_grad()
+        if bug != "no zero_grad":
+            optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         with torch.no_grad():

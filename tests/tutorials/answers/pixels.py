@@ -3,7 +3,7 @@
 import gymnasium as gym
 import numpy as np
 import torch
-from torch.nn.functional import conv2d, pad
+from torch.nn.functional import pad
 
 from .making import exercise, variants
 
@@ -69,7 +69,8 @@ exercise(
 
 
 def convolve(x, w):
-    return conv2d(x, w[None])[0]
+    windows = x.unfold(1, w.shape[1], 1).unfold(2, w.shape[2], 1)
+    return torch.einsum("cijhw,chw->ij", windows, w)
 
 
 exercise(
@@ -82,5 +83,8 @@ exercise(
     (lambda x, w: convolve(x, w)[:-1, :-1], "are missing"),
     (lambda x, w: pad(convolve(x, w)[:-1, :-1], (0, 1, 0, 1)), "left at 0"),
     (lambda x, w: convolve(x[:1], w[:1]), "first channel"),
-    (lambda x, w: conv2d(x, w[:, None], groups=len(x)).squeeze(0), "one map per channel"),
+    (
+        lambda x, w: torch.stack([*map(convolve, x[:, None], w[:, None])]).squeeze(0),
+        "one map per channel",
+    ),
 )

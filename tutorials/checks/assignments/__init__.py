@@ -1,13 +1,15 @@
 """The three assignments. Each is one function that trains an agent, and is checked in stages."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from ..comparing import Answer
-from . import stages
+from . import gradients, stages
 from .reading import read_actor_critic, read_q_network, read_table
 from .running import SEEDS, Assignment, Task, score
 
+SECOND_RUN_FACTOR = 3  # times the steps and the seconds of the first
 _SPARE_SECONDS = 15  # so that a check's own message comes before the grader's
 
 ASSIGNMENTS = {
@@ -58,22 +60,69 @@ ASSIGNMENTS = {
     ),
 }
 
-_VALUES = {
-    "reward": stages.reward,
-    "observation": stages.observation,
-    "discount": stages.discount,
-    "chance": stages.chance,
-    "truncation": stages.truncation,
+Test = Callable[[Assignment, Answer], None]
+
+
+def _second_chance(test: Test) -> Test:
+    """Gives a longer second run to an answer that misses: a right one may be slow, or unlucky."""
+
+    def run(assignment: Assignment, answer: Answer) -> None:
+        try:
+            test(assignment, answer)
+        except stages.Missed:
+            steps = SECOND_RUN_FACTOR * assignment.probe_steps
+            seconds = SECOND_RUN_FACTOR * assignment.probe_seconds
+            print(f"Not there yet. A second run gets {steps:,} steps.")
+            longer = replace(assignment, probe_steps=steps, probe_seconds=seconds, probe_seed=1)
+            test(longer, answer)
+
+    return run
+
+
+# The tests that make up each stage but the last.
+_Q_LEARNING: dict[str, list[Test]] = {
+    "reward": [stages.reward],
+    "observation": [stages.observation],
+    "discount": [stages.discount],
+    "chance": [stages.chance],
+    "truncation": [stages.truncation],
+    "action": [stages.action_values],
+    "off_policy": [stages.off_policy],
 }
-_Q_LEARNING = {"action": stages.action_values, "off_policy": stages.off_policy}
-_ACTOR = {"action": stages.action_choice, "patience": stages.patience}
+_STAGES: dict[str, dict[str, list[Test]]] = {
+    "H1": _Q_LEARNING
+    | {
+        "discount": [stages.discount, stages.negative_values],
+        "off_policy": [stages.off_policy, stages.cliff],
+    },
+    "H2": {
+        "reward": [_second_chance(stages.reward)],
+        "observation": [_second_chance(stages.observation)],
+        "discount": [gradients.segment_end, _second_chance(stages.discount)],
+        "chance": [gradients.critic_target, _second_chance(stages.chance)],
+        "truncation": [_second_chance(stages.truncation)],
+        "action": [gradients.actor_loss, _second_chance(stages.action_choice)],
+        "patience": [_second_chance(stages.patience)],
+    },
+    "H3": _Q_LEARNING
+    | {
+        "chance": [stages.chance, gradients.target_network],
+        "off_policy": [stages.off_policy, gradients.experience_replay],
+    },
+}
+
+
+def _stage(tests: list[Test], assignment: Assignment, answer: Answer) -> None:
+    for test in tests:
+        test(assignment, answer)
+
 
 CHECKS: dict[str, Callable[[Answer], None]] = {}
-TIME_LIMITS: dict[str, float] = {}  # the seconds that a grader must allow for an exercise
+TIME_LIMITS: dict[str, float] = {}  # the CPU seconds that a grader must allow for an exercise
 for _number, _assignment in ASSIGNMENTS.items():
-    for _name, _stage in (_VALUES | (_ACTOR if _assignment.has_actor else _Q_LEARNING)).items():
-        CHECKS[f"{_number}.{_name}"] = partial(_stage, _assignment)
-        _runs = 2 if _stage is stages.reward else 1
+    _runs = 2 * (1 + SECOND_RUN_FACTOR) if _assignment.has_actor else 2  # at most, in any stage
+    for _name, _tests in _STAGES[_number].items():
+        CHECKS[f"{_number}.{_name}"] = partial(_stage, _tests, _assignment)
         TIME_LIMITS[f"{_number}.{_name}"] = _runs * _assignment.probe_seconds + _SPARE_SECONDS
     CHECKS[f"{_number}.score"] = partial(score, _assignment)
     TIME_LIMITS[f"{_number}.score"] = len(SEEDS) * _assignment.task.seconds + _SPARE_SECONDS

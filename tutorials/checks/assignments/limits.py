@@ -1,22 +1,27 @@
-"""Holds an answer to its steps and its seconds, and stops it when it misuses an environment."""
+"""Holds an answer to its steps and its CPU time, and stops it if it misuses an environment."""
 
 import _thread
 import signal
+import sys
 import tempfile
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import torch
 
 from ..comparing import CheckFailed
 
 Env = gym.Env[Any, Any]
 
+# Limits count CPU time, which a busy machine does not add to. An answer that only waits uses none,
+# so it is stopped when the clock has run for this many times its limit.
+WALL_CLOCK_FACTOR = 20
+_POLL_SECONDS = 0.5
 _OVERRUN = 1.5  # times the budget, so that a last episode or batch can be finished
 _STEPS_PER_MARK = 100
 _MAX_REPEATED_SEEDS = 20
@@ -25,24 +30,18 @@ _MAX_REPEATED_SEEDS = 20
 class Budget:
     """What is left to an answer.
 
-    Each worker process gets a copy. All of them count in one file, by adding a byte to it for
-    every hundred steps.
+    Each worker process gets a copy, so they share their state through files. All of them count in
+    one, by adding a byte to it for every hundred steps. Another appears when the time is up.
     """
 
-    def __init__(self, make: Callable[[], Env], steps: int, seconds: float, tally: Path) -> None:
-        self._make, self._steps, self._seconds, self._tally = make, steps, seconds, tally
-        self._deadline = time.monotonic() + seconds
+    def __init__(self, make: Callable[[], Env], steps: int, folder: Path) -> None:
+        self._make, self._steps = make, steps
+        self._tally, self._time_is_up = folder / "steps", folder / "time is up"
         self._own_steps = 0
-        tally.touch()
+        self._tally.touch()
 
     def make_env(self) -> Env:
         """The function that the answer gets."""
-        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-        if any(name.startswith("batchers.agents") for name in callers):
-            raise CheckFailed(
-                "This leaves the work to `batchers.agents`. Write the algorithm and its loop "
-                "yourself."
-            )
         return _Guarded(self._make(), self)
 
     def played(self) -> int:
@@ -56,6 +55,12 @@ class Budget:
                 file.write(b".")
             self.enforce()
 
+    def end_time(self, limit: str) -> None:
+        """Record that the answer has run for `limit`, such as "30 seconds of CPU time"."""
+        draft = self._time_is_up.with_name("draft")  # so that nobody reads half of it
+        draft.write_text(limit)
+        draft.replace(self._time_is_up)
+
     def enforce(self) -> None:
         if self.played() > _OVERRUN * self._steps:
             raise CheckFailed(
@@ -63,43 +68,80 @@ class Budget:
                 f"{self._steps:,}. `total_steps` counts the calls of `step` in all environments "
                 "together, not episodes or batches. Does your loop count them, and end?"
             ) from None
-        if time.monotonic() > self._deadline:
+        if self._time_is_up.exists():
             raise CheckFailed(
-                f"It was stopped after {self._seconds:g} seconds, with about {self.played():,} of "
-                f"its {self._steps:,} steps played. Look for an endless loop. If it is only slow, "
-                "make fewer updates, or a smaller network."
+                f"It was stopped after {self._time_is_up.read_text()}, with about "
+                f"{self.played():,} of its {self._steps:,} steps played. Look for an endless loop. "
+                "If it is only slow, make fewer updates, or a smaller network."
             ) from None
 
 
 @contextmanager
 def limited(make: Callable[[], Env], steps: int, seconds: float) -> Iterator[Budget]:
-    """Run a block on a budget. If it takes more, it ends with `CheckFailed`."""
+    """Run a block on a budget of steps and CPU seconds. Taking more raises `CheckFailed`."""
+    n_threads = torch.get_num_threads()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        budget = Budget(make, steps, seconds, Path(folder, "steps"))
+        budget = Budget(make, steps, Path(folder))
         try:
-            with _interrupted_after(seconds + 0.5):
+            torch.set_num_threads(1)  # idle threads spin, which would count as the answer's time
+            with _timed(budget, seconds):
                 yield budget
         except (Exception, KeyboardInterrupt):
             budget.enforce()  # a worker's error, or our own interrupt, becomes the plain message
             raise
+        finally:
+            torch.set_num_threads(n_threads)
         budget.enforce()
 
 
 @contextmanager
-def _interrupted_after(seconds: float) -> Iterator[None]:
-    """Ends a loop that takes no steps, as Ctrl-C would. Windows has no alarm signal."""
-    if threading.current_thread() is not threading.main_thread():
+def _timed(budget: Budget, seconds: float) -> Iterator[None]:
+    """Watches the clocks from a thread, and ends a loop that takes no steps as Ctrl-C would."""
+    can_interrupt = threading.current_thread() is threading.main_thread()
+    cpu_deadline = _cpu_seconds() + seconds
+    wall_deadline = time.monotonic() + WALL_CLOCK_FACTOR * seconds
+    finished = threading.Event()
+
+    def watch() -> None:
+        while not finished.wait(_POLL_SECONDS):
+            if _cpu_seconds() > cpu_deadline:
+                budget.end_time(f"{seconds:g} seconds of CPU time")
+            elif time.monotonic() > wall_deadline:
+                budget.end_time(f"{WALL_CLOCK_FACTOR * seconds:g} seconds on the clock")
+            else:
+                continue
+            if can_interrupt and not finished.wait(_POLL_SECONDS):  # a step may have ended it
+                _interrupt_main_thread()
+            return
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    with ExitStack() as cleanup:
+        if can_interrupt:  # a background job ignores SIGINT
+            handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+            cleanup.callback(signal.signal, signal.SIGINT, handler)
+        watcher.start()
+        cleanup.callback(watcher.join)
+        cleanup.callback(finished.set)
         yield
-        return
-    timer = threading.Timer(seconds, _thread.interrupt_main)
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
-    try:
-        timer.start()
-        yield
-    finally:
-        timer.cancel()
-        timer.join()
-        signal.signal(signal.SIGINT, handler)
+
+
+def _cpu_seconds() -> float:
+    """The CPU time of this process and of all that it has started, whether running or ended."""
+    import psutil  # type: ignore[import-untyped]  # it comes with Jupyter, and not with the library
+
+    me, total = psutil.Process(), 0.0
+    for process in [me, *me.children(recursive=True)]:
+        with suppress(psutil.Error):  # it has just ended
+            times = process.cpu_times()
+            total += times.user + times.system + times.children_user + times.children_system
+    return total
+
+
+def _interrupt_main_thread() -> None:
+    if sys.platform == "win32":
+        _thread.interrupt_main()
+    else:  # a real signal also ends a `sleep`, or a wait for a worker
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
 
 class _Guarded(gym.Wrapper[Any, Any, Any, Any]):

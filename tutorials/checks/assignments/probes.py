@@ -70,6 +70,7 @@ REWARD = Probe(_whatever_the_action(_end(2)), gamma=0.75)
 OTHER_REWARD = Probe(_whatever_the_action(_end(1)), gamma=0.75)
 OBSERVATION = Probe(_whatever_the_action(_end(-1, shows=1), _end(1)), gamma=0.75, starts=(0, 1))
 DISCOUNT = Probe(_whatever_the_action(Move(0, [1]), Move(0, [2]), _end(2)), gamma=0.6)
+NEGATIVE = Probe(_whatever_the_action(Move(0, [1]), Move(0, [2]), _end(-2)), gamma=0.6)
 CHANCE = Probe(_whatever_the_action(Move(0, [1, 2]), _end(1), _end(-1)), gamma=0.9)
 TRUNCATION = Probe(
     _whatever_the_action(Move(-2, [1]), Move(1, [1]), Move(-2, [3]), _end(1, shows=3)),
@@ -81,6 +82,7 @@ ACTION = Probe(
     [[_end(0), _end(-1), _end(1)], [_end(1), _end(0), _end(-1)]], gamma=0.9, starts=(0, 1)
 )
 OFF_POLICY = Probe([[Move(0, [1])] * 3, [_end(-4), _end(2), _end(-4)]], gamma=0.75)
+CLIFF = Probe([[Move(0, [1])] * 3, [_end(-400), _end(2), _end(-400)]], gamma=0.75)
 PATIENCE = Probe(
     [[_end(0.25), Move(0, [2])], [Move(0, [2]), _end(0.25)], [_end(2), _end(2)]],
     gamma=0.9,

@@ -14,8 +14,7 @@ from .limits import Env, limited
 from .probes import Probe, ProbeEnv
 from .reading import Learned, Reader, read_actor_critic, read_q_network, read_table
 
-# A probe gets the first. The score gets the next after each run that falls short.
-SEEDS = (0, 1, 2)
+SEEDS = (0, 1, 2)  # the score gets the next after each run that falls short
 _FIRST_TEST_SEED = 1_000_000
 
 
@@ -26,7 +25,7 @@ class Task:
     env_id: str
     gamma: float
     steps: int
-    seconds: float  # for each run
+    seconds: float  # of CPU time, for each run
     n_episodes: int
     pass_mark: float
     advice: str
@@ -51,6 +50,7 @@ class Assignment:
     probe_steps: int
     probe_seconds: float
     task: Task
+    probe_seed: int = 0
 
     @property
     def one_hot(self) -> bool:
@@ -69,14 +69,14 @@ class Assignment:
         make = partial(ProbeEnv, probe, self.one_hot)
         observations = list(map(make().show, range(len(probe.moves))))
         steps, seconds = self.probe_steps, self.probe_seconds
-        with _trained(answer, make, steps, probe.gamma, SEEDS[0], seconds) as result:
+        with trained(answer, make, steps, probe.gamma, self.probe_seed, seconds) as result:
             return self.read(result, observations, len(probe.moves[0]))
 
     def mean_return(self, answer: Answer, seed: int) -> float:
         """Train on the task, and then play greedily in episodes of our own."""
         task = self.task
         make = partial(_Renumbered, task.env_id)
-        with _trained(answer, make, task.steps, task.gamma, seed, task.seconds) as result:
+        with trained(answer, make, task.steps, task.gamma, seed, task.seconds) as result:
             envs: list[Any] = [make() for _ in range(task.n_episodes)]
             n_actions, total = int(envs[0].action_space.n), 0.0
             running = {env: env.reset(seed=_FIRST_TEST_SEED + i)[0] for i, env in enumerate(envs)}
@@ -108,7 +108,7 @@ def score(assignment: Assignment, answer: Answer) -> None:
 
 
 @contextmanager
-def _trained(
+def trained(
     answer: Answer, make: Callable[[], Env], steps: int, gamma: float, seed: int, seconds: float
 ) -> Iterator[Any]:
     """The answer's result. The clock runs on in the block, where its networks are called."""

@@ -19,6 +19,14 @@ _UNSETTLED = (
     "If the earlier stages pass, learning may be too slow for this budget, or too noisy at its "
     "end: make more updates, and let the step size shrink."
 )
+_ON_POLICY = (
+    "The first state is charged for mistakes that come later. Its target must take the best next "
+    "action, not the one that was played (that is SARSA), nor a mean."
+)
+
+
+class Missed(CheckFailed):
+    """An answer ran to its end, but did not learn what a probe teaches."""
 
 
 def reward(assignment: Assignment, answer: Answer) -> None:
@@ -27,14 +35,23 @@ def reward(assignment: Assignment, answer: Answer) -> None:
     too_high = f"{VALUE_AFTER_DEATH} The target of that step is its reward alone."
     if assignment.one_hot:
         too_high += " If yours is, see that `zero_grad()` comes before every `backward()`."
+    else:
+        too_high += " If yours is, add a share of the error, target minus estimate, to the table."
     _expect(
         values,
         [2],
         [
             (
+                not assignment.one_hot and value in (0, 1),
+                "The reward never reaches the value, or only a whole number of it does. Learn from "
+                "the step that ends an episode too, and see that the table holds floats: an array "
+                "of integers rounds every update.",
+            ),
+            (
                 assignment.has_actor and 2 < value < 4,
                 "The value is too high. If the advantage is not detached, the actor's loss pushes "
-                "the critic up. If it is, see that nothing is added after a termination.",
+                "the critic up. If it is, see that nothing is added after a termination, and "
+                "that `zero_grad()` comes before every `backward()`.",
             ),
             (value > 2, too_high),
             (
@@ -66,6 +83,8 @@ def observation(assignment: Assignment, answer: Answer) -> None:
             " And compare the shapes in your loss: [N, 1] minus [N] is [N, N], which fits every "
             "value to the mean of all targets."
         )
+    else:
+        mixed += " And give each state a row of its own: `[[0] * n] * m` is one list, m times."
     _expect(
         values,
         [-1, 1],
@@ -89,6 +108,8 @@ def discount(assignment: Assignment, answer: Answer) -> None:
     stuck = "The reward is not passed back to earlier states. Add the next state's value."
     if assignment.has_target_network:
         stuck += " Is the target network ever renewed?"
+    if not assignment.has_actor:
+        stuck += " That value is a `max`, not an `argmax`."
     _expect(
         values,
         [0.72, 1.2, 2],
@@ -107,7 +128,7 @@ def discount(assignment: Assignment, answer: Answer) -> None:
                 "step, and take any maximum over one state's actions, not over a whole table or "
                 "batch.",
             ),
-            (values[1] < 0.55 and _near(values[2], 2), stuck),
+            (values[1] < 0.65 and _near(values[2], 2), stuck),
             (
                 values[2] < 0.5,
                 "The last state is never learned about. After each step, go on from the state "
@@ -115,6 +136,15 @@ def discount(assignment: Assignment, answer: Answer) -> None:
             ),
         ],
     )
+
+
+def negative_values(assignment: Assignment, answer: Answer) -> None:
+    values = assignment.probe(answer, probes.NEGATIVE).values
+    floored = (
+        "When the last state pays -2, the earlier ones do not follow it below 0. The best next "
+        "value may be negative: do not start the search for a maximum from 0."
+    )
+    _expect(values, [-0.72, -1.2, -2], [(_near(values, [0, 0, -2]), floored)])
 
 
 def chance(assignment: Assignment, answer: Answer) -> None:
@@ -182,10 +212,7 @@ def action_values(assignment: Assignment, answer: Answer) -> None:
 
 def off_policy(assignment: Assignment, answer: Answer) -> None:
     q = assignment.probe(answer, probes.OFF_POLICY).preferences
-    followed = (
-        "The first state is charged for mistakes that come later. Its target must take the best "
-        "next action, not the one that was played (that is SARSA), nor a mean."
-    )
+    followed = _ON_POLICY
     if assignment.has_target_network:
         followed += " The rewards of several steps bring those mistakes in too: use one step."
     _expect(
@@ -197,6 +224,13 @@ def off_policy(assignment: Assignment, answer: Answer) -> None:
     )
 
 
+def cliff(assignment: Assignment, answer: Answer) -> None:
+    """Blunders so costly that SARSA shows even if it ends with little exploration."""
+    q = assignment.probe(answer, probes.CLIFF).preferences
+    what = "first state's action values, when the blunders pay -400"
+    _expect(q[0], [1.5] * 3, [(q[0].min() < 1.5 - TOLERANCE, _ON_POLICY)], what=what)
+
+
 def action_choice(assignment: Assignment, answer: Answer) -> None:
     policy = _softmax(assignment.probe(answer, probes.ACTION).preferences)
     if policy[[0, 1], [2, 0]].min() >= MIN_PROBABILITY:
@@ -206,8 +240,8 @@ def action_choice(assignment: Assignment, answer: Answer) -> None:
     elif policy.max() < MIN_PROBABILITY:
         advice = (
             "The actor has hardly moved. See that the optimiser has its parameters, that the "
-            "log-probability has a gradient and the advantage's shape, and that the entropy bonus "
-            "is small."
+            "log-probability is that of the action that was played, with a gradient and the "
+            "advantage's shape, and that the entropy bonus is small."
         )
     else:
         advice = (
@@ -240,14 +274,14 @@ def _expect(
     """Fail unless `learned` is near `right`, with the first of the `mistakes` that is true."""
     if not _near(learned, right, tolerance):
         advice = next((message for applies, message in mistakes if applies), otherwise)
-        raise CheckFailed(
+        raise Missed(
             f"{advice}\n\nAs the {what}, you learned\n    {_text(learned)}\n"
             f"in place of\n    {_text(right)}\ngive or take {_text(tolerance)}."
         )
 
 
-def _wrong_policy(advice: str, policy: Any, best: str) -> CheckFailed:
-    return CheckFailed(
+def _wrong_policy(advice: str, policy: Any, best: str) -> Missed:
+    return Missed(
         f"{advice}\n\nYour policy, with a row for each state, is\n    {_text(policy)}\n"
         f"but {best} should have a probability of {MIN_PROBABILITY} or more."
     )
