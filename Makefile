@@ -1,4 +1,4 @@
-# Every target sets up what it needs in .venv. Only Python 3.10+ and make must be there.
+# Every target sets up what it needs in .venv. Only Python 3.11+ and make must be there.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -8,7 +8,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 PINS = $$($(BIN)/python -m pip index versions torch 2>/dev/null | grep -qF '$(subst torch==,,$(TORCH))' && \
 	$(BIN)/python -c 'import sys; print("$(TORCH)", "-c constraints.txt" * (sys.version_info[:2] == (3, 11)))')
 
-.PHONY: demo course test test-compiled test-course test-ray envs lint docs benchmark
+.PHONY: demo course test test-compiled test-course test-cuda test-ray envs lint docs benchmark
 
 demo: $(VENV)/.with-core
 	$(BIN)/batchers train a2c CartPole-v1 --compile
@@ -25,6 +25,9 @@ test-compiled: $(VENV)/.with-test
 
 test-course: $(VENV)/.with-test
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n 2 -m course
+
+test-cuda: $(VENV)/.with-test
+	$(BIN)/pytest -rs -m "not ray" tests/cuda
 
 test-ray: $(VENV)/.with-test $(VENV)/.with-ray
 	bash tests/backends/loopback.sh $(BIN)/pytest -m ray

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from .runs import OnLog, Progress, TrainingConfig
-from .runs.folder import Folder, read_config, read_settings
+from .runs.folder import Folder, as_python, read_config, read_settings
 from .runs.loading import with_parts
 from .runs.names import BUILT_IN, algorithm_module, require_trusted
 
@@ -19,9 +19,10 @@ def load_config(path: Folder, *, trust: bool = False, **parts: Any) -> TrainingC
     """
     file = Path(path)
     is_file = file.is_file() or (file.suffix == ".json" and not file.exists())
-    settings = with_parts(read_settings(file) if is_file else read_config(file), parts)
+    stored = read_settings(file) if is_file else read_config(file)
     folder = file.parent if is_file else file
     try:
+        settings = with_parts(as_python(stored), parts)
         if not trust:
             is_run = not is_file or any(folder.glob("*.pt")) or (folder / "metrics.csv").exists()
             require_trusted(settings, folder if is_run else None)

@@ -8,6 +8,7 @@ import gc
 import json as json_module
 import os
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
@@ -27,7 +28,8 @@ from .runs.comparing import compare_runs
 from .runs.evaluation import evaluate
 from .runs.folder import default_folders
 from .runs.joining import is_first_rank
-from .runs.names import algorithm_module
+from .runs.names import algorithm_module, is_users_frame
+from .runs.periodic_evaluation import EvaluationError
 from .runs.plotting import plot_runs
 from .runs.policy import export_policy
 from .runs.presets import preset_for
@@ -131,6 +133,7 @@ def eval_(
     n_workers: int = 2,
     json: FlagCreatePairsOff[bool] = False,
     trust: Trust = False,
+    env: str | None = None,
 ) -> None:
     """Score a run's checkpoint, with greedy actions.
 
@@ -142,12 +145,18 @@ def eval_(
         n_workers: Processes that play. 0 plays in this one.
         json: Print one JSON object: mean_return, std_return, min_return, max_return, mean_length,
             episodes, and success_rate if the environment gives is_success.
+        env: An environment to play in place of the run's.
     """
-    result = evaluate(folder, episodes, seed, checkpoint, n_workers, trust=trust)
+    result = evaluate(folder, episodes, seed, checkpoint, n_workers, trust=trust, env=env)
     words = "{episodes} episodes: return {mean_return:.1f} +/- {std_return:.1f}"
     words += " (from {min_return:.1f} to {max_return:.1f}), length {mean_length:.1f}"
     words += ", success {success_rate:.0%}" * ("success_rate" in result)
-    print(json_module.dumps(result) if json else words.format(**result))
+    words += ", against random opponents {return_against_random:.2f}" * (
+        "return_against_random" in result
+    )
+    lines = [words.format(**result)]
+    lines += [f"  {k.partition('/')[2]}: {v:.2f}" for k, v in result.items() if "/" in k]
+    print(json_module.dumps(result) if json else "\n".join(lines))
 
 
 def plot(
@@ -194,15 +203,20 @@ def compare(folders: Positional[list[Path]], json: FlagCreatePairsOff[bool] = Fa
 
     Args:
         folders: Run folders, or folders that hold some.
-        json: Print a JSON list, with each setting's label, runs, scores, iqm, low and high.
+        json: Print a JSON list, with each setting's label, runs, scores, metric, iqm, low, high
+            and left_out.
     """
     results = compare_runs(*folders)
     if json:
         return print(json_module.dumps(results))
     print(f"{'IQM':>9}  {'95% interval':<22} runs  setting")
-    for each in results:
+    for each in (each for each in results if each["runs"]):
         span = "" if each["low"] is None else "{low:.4g} to {high:.4g}".format(**each)
         print(f"{each['iqm']:>9.4g}  {span:<22} {len(each['runs']):>4}  {each['label']}")
+    if {each["metric"] for each in results} - {"eval/return", None}:
+        print("Scores are", " or ".join(sorted({each["metric"] for each in results} - {None})))
+    for run, reason in (pair for each in results for pair in each["left_out"].items()):
+        print(f"Left out: {run} ({reason})")
 
 
 def export(
@@ -242,11 +256,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
         MemoryError,
         ImportError,
         WorkerError,
+        EvaluationError,
         gymnasium.error.Error,
     ) as error:
-        print(f"error: {error}", file=sys.stderr)
+        _report(error)
         return 1
     return 0
+
+
+def _report(error: BaseException) -> None:
+    """Print our own refusals as a message, and a fault in the user's code with its traceback."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    causes = list(traceback.walk_tb(getattr(error.__cause__, "__traceback__", None)))
+    is_refusal = frames[-1][0].f_globals["__name__"].startswith("batchers.")
+    is_unexpected = isinstance(error, TypeError) and not is_refusal
+    suspects = causes if is_refusal else frames + causes
+    if is_unexpected or any(is_users_frame(frame) for frame, _ in suspects):
+        traceback.print_exception(error)
+    else:
+        for frame, line in [each for each in frames if is_users_frame(each[0])][-1:]:
+            print(f"In {frame.f_code.co_filename}, line {line}:", file=sys.stderr)
+    print(f"error: {error}", file=sys.stderr)
 
 
 def _run(command: str = "", *words: str) -> None:

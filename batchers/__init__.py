@@ -21,7 +21,7 @@ from .logs.table import read_runs
 from .replaying import replay
 from .worker.messages import WorkerError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = [
     "Agent",
     "DictTensor",

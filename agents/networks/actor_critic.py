@@ -16,6 +16,7 @@ from .encoders import EncoderMaker, Encoders, observe
 from .heads import make_head
 from .layers import Cell, Trunk, linear
 from .masks import mask_of
+from .own_encoder import on_policy
 
 
 class ActorCritic(Agent):
@@ -62,14 +63,16 @@ class ActorCritic(Agent):
         self.arguments |= {"net_arch": net_arch, "share_encoder": share_encoder}
         widths = [hidden_size] * 2 if net_arch is None else net_arch
         make_encoder = encoder or Encoders
-        self.actor = Trunk(make_encoder(observation_space), widths, cell)
+        self.actor = Trunk(on_policy(make_encoder(observation_space)), widths, cell)
         parts = flatten_space(action_space, "action").items()
         heads = (make_head(space, self.actor.size, key, log_std_init) for key, space in parts)
         self.heads: Any = nn.ModuleList(heads)
         self.critic: Trunk | None = None
         self.value: nn.Linear | None = None
         if critic:
-            own = self.actor.encoders if share_encoder else make_encoder(observation_space)
+            own = (
+                self.actor.encoders if share_encoder else on_policy(make_encoder(observation_space))
+            )
             self.critic, self.value = Trunk(own, widths, cell), linear(self.actor.size, 1, gain=1.0)
         self._n_choices: list[Any] = [head.n_choices for head in self.heads]
 

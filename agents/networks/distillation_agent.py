@@ -19,6 +19,7 @@ from .encoders import EncoderMaker, Encoders
 from .heads import BoxScale, per_row
 from .layers import MLP
 from .masks import mask_of
+from .own_encoder import on_policy
 
 _LEAST_STD = 1e-3  # the critic's losses divide by its square
 
@@ -49,7 +50,7 @@ class DistillationAgent(Agent):
         super().__init__()
         self.arguments = {"hidden_size": hidden_size, "net_arch": net_arch}
         self.widths = [hidden_size] * 2 if net_arch is None else list(net_arch)
-        self.encoders = (encoder or Encoders)(observation_space)
+        self.encoders = on_policy((encoder or Encoders)(observation_space))
         if isinstance(action_space, spaces.Discrete):
             self.discrete, self.size, self.start = True, int(action_space.n), action_space.start
         else:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from batchers import DictTensor, TemporalDictTensor, flatten_space
+from batchers import TemporalDictTensor, flatten_space
 
-from .images import Image, Layout, first_release_axes, image_axes
+from .images import Axes, Image, image_axes
+from .own_encoder import OwnEncoder
 from .scaling import OneScale, Standardized, scaling
 
 # From an observation space to a module that gives features `[n, size]`, and has that `size`.
@@ -26,8 +27,11 @@ class Encoders(nn.ModuleList):
         observation_space: any.
         image_size: the features that an image gives.
         normalize: standardise numbers by running statistics, or else scale them by their bounds.
-        layout: where the channels of an image are.
-        first_release: be the encoder that the runs of the first release were trained with.
+        find_axes: tells from a part's space and key which axes are an image's sides, if any.
+        pad_images: whether the convolutions pad an image whose last stride does not fit.
+        fixed_scale: the positions of the parts that get one fixed scale and no statistics.
+        honours_frame_mask: whether the agent masks its actions by the frame's `action_mask`.
+        action_limit: the size from which the agent takes a bound of its actions for infinite.
     """
 
     def __init__(
@@ -35,26 +39,27 @@ class Encoders(nn.ModuleList):
         observation_space: Space[Any],
         image_size: int = 256,
         normalize: bool = True,
-        layout: Layout = "auto",
-        first_release: bool = False,
+        *,
+        find_axes: Callable[[Any, str], Axes | None] = image_axes,
+        pad_images: bool = True,
+        fixed_scale: Container[int] = (),
+        honours_frame_mask: bool = True,
+        action_limit: float | None = None,
     ) -> None:
         super().__init__()
         self.spaces: dict[str, Any] = flatten_space(observation_space, "frame")
-        self.first_release, self.size = first_release, 0
-        find_axes = first_release_axes if first_release else image_axes
-        for key, space in self.spaces.items():
-            shape: Any = space.shape
+        self.honours_frame_mask, self.action_limit, self.size = honours_frame_mask, action_limit, 0
+        for i, (key, space) in enumerate(self.spaces.items()):
             if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
                 self.append(_OneHot(space, key))
-            elif axes := find_axes(space, key, layout):
-                self.append(Image(space, axes, image_size, normalize))
             else:
-                low = np.full(shape, getattr(space, "low", 0), float).ravel()
-                high = np.full(shape, getattr(space, "high", 1), float).ravel()
-                self.append(scaling(space, low, high, normalize, is_image=False))
-            self.size += getattr(self[-1], "size", math.prod(shape))
+                axes = find_axes(space, key)
+                scale = OneScale(space) if i in fixed_scale else scaling(space, axes, normalize)
+                self.append(
+                    Image(space.shape, axes, image_size, scale, pad_images) if axes else scale
+                )
+            self.size += getattr(self[-1], "size", math.prod(space.shape))
         self.only_images = all(isinstance(encoder, Image) for encoder in self)
-        self.register_load_state_dict_pre_hook(_keep_saved_scaling)  # type: ignore[no-untyped-call]
 
     def forward(self, observation: Mapping[str, Tensor]) -> Tensor:
         pairs = zip(self.spaces, self, strict=True)
@@ -67,41 +72,6 @@ def ready_made(encoder: EncoderMaker | None, **settings: Any) -> EncoderMaker:
     encoder = encoder or Encoders
     is_ours = getattr(encoder, "func", encoder) is Encoders
     return functools.partial(encoder, **settings) if is_ours else encoder
-
-
-class OwnEncoder(nn.Module):
-    """A user's encoder, which is tried on an `example` of observations to find its `size`."""
-
-    def __init__(self, make: Callable[..., Any], space: Space[Any], example: DictTensor) -> None:
-        super().__init__()
-        name = getattr(make, "__name__", type(make).__name__)
-        shapes = {key: ["n", *rows.shape[1:]] for key, rows in example.items()}
-        self._keys = list(example)
-        try:
-            if isinstance(make, nn.Module):
-                raise TypeError("it is an instance, but every network needs one of its own")
-            self.module = make(space)
-            with torch.no_grad():
-                features = self.module.eval()(example)
-        except Exception as error:
-            raise ValueError(
-                f"The encoder {name} failed: {error!r}. Give a class or function that takes the "
-                f"observation space and returns a module. That is called with {shapes}."
-            ) from error
-        found = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
-        if not isinstance(features, Tensor) or features.ndim != 2 or found[0] != example.n_elems():
-            raise ValueError(
-                f"The encoder {name} returned {found} for {example.n_elems()} observations. Return "
-                "one row of features for each, [n, F]; flatten(1) may be missing."
-            )
-        self.size = features.shape[1]
-        self.module.train()
-
-    def forward(self, observation: Mapping[str, Tensor]) -> Tensor:
-        # A learner's rows hold more than the acting agent saw, such as what came next. They are
-        # copies, since the other networks read the same rows after an encoder has edited them.
-        seen = DictTensor({key: observation[key].clone() for key in self._keys})
-        return self.module(seen).float()
 
 
 def shared(encoder: nn.Module) -> EncoderMaker:
@@ -123,29 +93,24 @@ class _Borrowed(nn.Module):
 
 
 def observe(batch: TemporalDictTensor, *networks: nn.Module) -> None:
-    """Add the frames of `batch` to the statistics by which `networks` standardise floats."""
+    """Add the frames of `batch` to the running statistics that `networks` standardise by."""
     mask = batch.mask()
     for module in (module for network in networks for module in network.modules()):
-        if isinstance(module, Encoders):
+        if isinstance(module, OwnEncoder):
+            module.observe(batch)
+        elif isinstance(module, Encoders):
             for key, encoder in zip(module.spaces, module, strict=True):
-                if isinstance(encoder, Standardized | Image):
+                scale = encoder.numbers if isinstance(encoder, Image) else encoder
+                if isinstance(scale, Standardized):
                     frames = batch[key].flatten(0, 1) if mask.all() else batch[key][mask]
-                    encoder.observe(_input(encoder, frames))
+                    frames = _input(encoder, frames)
+                    scale.observe(encoder.pixels(frames) if isinstance(encoder, Image) else frames)
 
 
 def _input(encoder: nn.Module, frame: Tensor) -> Tensor:
     """An image as it is, and anything else as `[n, numbers]`."""
     as_it_is = frame.ndim == 2 or isinstance(encoder, Image)
     return frame if as_it_is else frame.reshape(frame.shape[0], -1)
-
-
-def _keep_saved_scaling(encoders: Encoders, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Weights that come without statistics were trained with `OneScale`, so they get it back."""
-    for i, (space, encoder) in enumerate(zip(encoders.spaces.values(), encoders, strict=True)):
-        owner, name = (encoder, "numbers") if isinstance(encoder, Image) else (encoders, str(i))
-        path = f"{prefix}{i}.numbers." if owner is encoder else f"{prefix}{i}."
-        if not isinstance(encoder, _OneHot) and not any(key.startswith(path) for key in state):
-            setattr(owner, name, OneScale(space))
 
 
 class _OneHot(nn.Module):

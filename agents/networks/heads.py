@@ -134,8 +134,7 @@ class BoxScale(nn.Module):
     def __init__(self, space: Space[Any], algorithm: str, encoder: nn.Module) -> None:
         super().__init__()
         floats = isinstance(space, spaces.Box) and space.dtype.kind == "f"
-        # The first release took any finite bound, and the runs with its `encoder` still open.
-        limit = math.inf if getattr(encoder, "first_release", False) else _NO_BOUND
+        limit = getattr(encoder, "action_limit", None) or _NO_BOUND
         if not (isinstance(space, spaces.Box) and floats and _largest_bound(space) < limit):
             others = "dqn or ppo" if isinstance(space, spaces.Discrete) else "ppo"
             raise ValueError(

@@ -102,6 +102,7 @@ def polyak_update(target: nn.Module, network: nn.Module, tau: float) -> None:
     Buffers, such as the running statistics of a normaliser or of BatchNorm, are copied.
     """
     for old, new in zip(target.parameters(), network.parameters(), strict=True):
-        old.lerp_(new, tau)
+        if new.is_floating_point():
+            old.lerp_(new, tau)
     for kept, latest in zip(target.buffers(), network.buffers(), strict=True):
         kept.copy_(latest)

@@ -11,12 +11,12 @@ _IN_FRAME = "frame/action_mask"
 def mask_of(observation: Mapping[str, Tensor], n_choices: int, encoder: nn.Module) -> Tensor | None:
     """`[n, n_choices]`, from the info entry or the frame's part named `action_mask`, or `None`.
 
-    An action of several choices has their masks one after another. An agent whose `encoder` is
-    that of the first release never learned with the frame's mask, and goes on without it.
+    An action of several choices has their masks one after another. The agent's `encoder` may say
+    that the frame's mask is only an input.
     """
     if "action_mask" in observation:
         parts = [observation["action_mask"]]
-    elif getattr(encoder, "first_release", False):
+    elif not getattr(encoder, "honours_frame_mask", True):
         return None
     else:
         parts = [v for k, v in observation.items() if f"{k}/".startswith(f"{_IN_FRAME}/")]

@@ -37,7 +37,7 @@ def rank() -> int:
 
 
 def gathered(value: T) -> list[T]:
-    """Each rank's `value`, in the order of the ranks."""
+    """Each rank's `value`, in the order of the ranks. Tensors in it must be on the CPU."""
     values: list[Any] = [value] * n_ranks()
     if len(values) > 1:
         distributed.all_gather_object(values, value)

@@ -51,7 +51,7 @@ class Bounded(nn.Module):
 
 
 class OneScale(nn.Module):
-    """One scale for all numbers of a space. It suits bits, and weights that were saved with it."""
+    """One scale for all numbers of a space. It maps bounded integers to 0 to 1."""
 
     def __init__(self, space: Any) -> None:
         super().__init__()
@@ -66,8 +66,11 @@ class OneScale(nn.Module):
         return x if (self.low, self.span) == (0, 1) else (x - self.low) / self.span
 
 
-def scaling(space: Any, low: Any, high: Any, normalize: bool, is_image: bool) -> nn.Module:
-    """The module for numbers of `space` that lie from `low` to `high`, each an array `[size]`."""
+def scaling(space: Any, image_axes: tuple[int, int] | None, normalize: bool) -> nn.Module:
+    """The module for the numbers of `space`. With `image_axes`, it has one scale per channel."""
+    is_image = image_axes is not None
+    low = np.full(space.shape, getattr(space, "low", 0), float).min(image_axes or ()).ravel()
+    high = np.full(space.shape, getattr(space, "high", 1), float).max(image_axes or ()).ravel()
     floats = np.dtype(space.dtype).kind == "f"
     are_bits = isinstance(space, spaces.MultiBinary) or space.dtype == bool
     if are_bits or (floats and not (normalize or is_image)):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def trust_region_step(
@@ -18,7 +19,7 @@ def trust_region_step(
     """Lower a loss as far as a KL divergence of `target_kl` allows, by changing `weights`.
 
     Args:
-        weights: the policy's parameters.
+        weights: the policy's parameters. Frozen and unused ones stay as they are.
         loss_and_kl: computes both at the weights as they are. At first the divergence is zero.
         target_kl: the radius of the trust region.
         damping: is added to the diagonal of the divergence's Hessian.
@@ -28,8 +29,10 @@ def trust_region_step(
     Returns:
         The divergence of the step that was found; 0 if none was, and the weights are unchanged.
     """
-    loss, kl = loss_and_kl()
-    gradient = _vector(torch.autograd.grad(loss, weights, retain_graph=True))
+    weights = [weight for weight in weights if weight.requires_grad]
+    with sdpa_kernel(SDPBackend.MATH):  # the fused attention kernels have no second derivative
+        loss, kl = loss_and_kl()
+    gradient = _gradient(loss, weights)
     product = hessian_product(kl, weights, damping)
     direction = conjugate_gradients(product, -gradient, n_rounds)
     curvature = (direction @ product(direction)).item()
@@ -55,11 +58,10 @@ def hessian_product(
     kl: Tensor, weights: Sequence[Tensor], damping: float
 ) -> Callable[[Tensor], Tensor]:
     """The function v ↦ (H + damping I) v for the Hessian H of `kl`, which is never formed."""
-    slope = _vector(torch.autograd.grad(kl, weights, create_graph=True))
+    slope = _gradient(kl, weights, create_graph=True)
 
     def product(v: Tensor) -> Tensor:
-        parts = torch.autograd.grad(slope @ v, weights, retain_graph=True)
-        return _vector(parts) + damping * v
+        return _gradient(slope @ v, weights) + damping * v
 
     return product
 
@@ -76,6 +78,14 @@ def conjugate_gradients(product: Callable[[Tensor], Tensor], b: Tensor, n_rounds
         x, residual = x + length * direction, residual - length * turned
         direction = residual + (residual @ residual) / error * direction
     return x
+
+
+def _gradient(of: Tensor, weights: Sequence[Tensor], create_graph: bool = False) -> Tensor:
+    """The gradient as one vector, with zeros for the weights that `of` does not depend on."""
+    parts = torch.autograd.grad(
+        of, weights, retain_graph=True, create_graph=create_graph, materialize_grads=True
+    )
+    return _vector(parts)
 
 
 def _vector(parts: Sequence[Tensor]) -> Tensor:

@@ -27,6 +27,9 @@ def gradient_step(
     With several ranks, each one's loss counts by the `n_steps` that it is a mean over.
     """
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    weights = [weight for weight in weights if weight.requires_grad]
+    if not weights:  # they are all frozen
+        return
     optimizer.zero_grad()
     loss.backward(inputs=weights)
     if n_ranks() > 1:

@@ -7,31 +7,45 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import torch
 from torch import Tensor
 
-CHECKPOINT_VERSION = 3
+from batchers import DictTensor
+
+from .upgrades import CHECKPOINT_VERSION, upgraded
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, set, torch.dtype, torch.device)
 
 
 def save_checkpoint(file: Path, contents: dict[str, Any]) -> None:
     """Save `contents`, with its tensors on the CPU so that it opens on any machine."""
-    contents = _on_cpu({"format_version": CHECKPOINT_VERSION, **contents})
+    contents = storable({"format_version": CHECKPOINT_VERSION, **contents})
     replace(file, lambda to: torch.save(contents, to))
 
 
-def _on_cpu(value: Any) -> Any:
-    """`value` with each tensor in it, however deep in dicts, lists and tuples, on the CPU."""
+def storable(value: Any, path: str = "") -> Any:
+    """`value` with its tensors on the CPU. Raises for a part that `torch.load` would refuse."""
+    if isinstance(value, Tensor | DictTensor):
+        return value.to("cpu")
     if isinstance(value, dict):
-        return {key: _on_cpu(part) for key, part in value.items()}
+        return {storable(k, path): storable(part, f"{path}/{k}") for k, part in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(map(_on_cpu, value))
-    return value.cpu() if isinstance(value, Tensor) else value
+        parts = (storable(part, f"{path}/{i}") for i, part in enumerate(value))
+        return list(parts) if isinstance(value, list) else tuple(parts)
+    value = value.item() if isinstance(value, np.generic) else value
+    if type(value) not in _PLAIN:
+        raise ValueError(
+            f'The state "{path.lstrip("/")}" is a {type(value).__name__}, which a checkpoint '
+            "cannot hold. Have its state_dict give tensors, numbers, text, lists and dicts."
+        )
+    return value
 
 
 def load_checkpoint(file: Path) -> dict[str, Any]:
     """The contents of `file`. Tensors are read when used, so a replay buffer takes no memory."""
     if not file.is_file():
-        raise FileNotFoundError(f"{file} does not exist: the run stopped before it saved one.")
+        raise FileNotFoundError(f"{file} is missing. {_why_missing(file)}")
     file.open("rb").close()  # so that a missing permission is reported as such, not as damage
     try:
         saved: dict[str, Any] = torch.load(file, "cpu", weights_only=True, mmap=True)
@@ -45,9 +59,15 @@ def load_checkpoint(file: Path) -> dict[str, Any]:
             "`batchers eval` can also use the run's other --checkpoint."
         ) from None
     check_version(file, version, CHECKPOINT_VERSION)
-    if version < 3 and "learner" in saved:  # the name that dpo's networks had then
-        saved["networks"] = saved.pop("learner")
-    return {"agent_class": "ActorCritic"} | saved  # format 1 had no other
+    return upgraded(saved)
+
+
+def _why_missing(file: Path) -> str:
+    if file.name == "best.pt":
+        return "A run writes it after its first evaluation. Use --checkpoint last."
+    if file.with_name("best.pt").exists():
+        return "Restore it from a copy. Without it, only --checkpoint best can be played."
+    return "It was deleted, or the run stopped before its first step. Restore it, or train again."
 
 
 def _verify(file: Path, saved: dict[str, Any]) -> None:
@@ -96,7 +116,7 @@ def replace(file: Path, write: Callable[[BinaryIO], object]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def check_version(file: Path, version: int, newest: int) -> None:
+def check_version(file: Path, version: float, newest: int) -> None:
     """Refuse a file that a later release wrote."""
     if version > newest:
         raise ValueError(

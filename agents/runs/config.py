@@ -5,13 +5,12 @@ import dataclasses
 import difflib
 import json
 import math
-import sys
 import types
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -21,18 +20,25 @@ from batchers import TemporalDictTensor, VectorEnvs, prestart_workers
 
 from ..networks.images import Layout
 from . import flags
-from .names import BUILT_IN, name_of
+from .generators import own_turn, seed_generators
+from .keywords import checked_keywords, to_json
+from .names import algorithm_name, name_of
 from .presets import preset_for
-from .turns import own_turn
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 # Settings that leave a run's learning as it is, up to chance.
 INCIDENTAL = frozenset(
     {"n_workers", "backend", "device", "worker_device", "n_threads", "compile"}
     | {"eval_every", "eval_episodes", "video_every", "preset"}
 )
+# The largest values that a new run takes. Beyond them, it would fill the memory or never start.
+LIMITS = {
+    8_192: ("hidden_size",),
+    1_024: ("n_workers", "n_threads", "max_pending"),
+    10_000: ("n_steps", "n_epochs", "n_particles", "n_actions", "cg_max_steps", "updates_per_step"),
+    100_000: ("n_envs", "n_episodes", "eval_episodes"),
+    10_000_000: ("n_timesteps", "batch_size", "critic_batch_size"),
+}
+_MOST_LAYERS = 100
 
 
 @dataclass
@@ -62,7 +68,7 @@ class TrainingConfig:
     share_encoder: bool = False
     """Have the critic read the policy's encoder, in place of one of its own."""
     info_keys: flags.Keys = ()
-    """Entries of the info dict for your encoder. Their values at episodes' ends are logged."""
+    """Info entries for your encoder, logged at episodes' ends. Write a rare one as "name?"."""
     clip_reward: bool = False
     """Learn from each reward's sign. Logs keep the true score."""
     steps: int = 300_000
@@ -103,7 +109,7 @@ class TrainingConfig:
         for name, part in {"env": self.env, "encoder": self.encoder or ""}.items():
             if not (isinstance(part, str | VectorEnvs) or callable(part)):
                 raise ValueError(f"{name} is {part!r}. Give a name, or a class or function.")
-        self.env_kwargs = flags.checked_keywords("env_kwargs", self.env_kwargs)
+        self.env_kwargs = checked_keywords("env_kwargs", self.env_kwargs)
         self.wrappers = flags.checked_wrappers("wrappers", self.wrappers)
         self.train_wrappers = flags.checked_wrappers("train_wrappers", self.train_wrappers)
         self.net_arch = flags.checked_widths("net_arch", self.net_arch)
@@ -113,13 +119,13 @@ class TrainingConfig:
         self._require("at least 0", "seed", "n_workers", "eval_episodes")
 
     @classmethod
-    def tuned(cls, env: Any, **settings: Any) -> "Self":
+    def tuned(cls, env: Any, **settings: Any) -> Self:
         """Starts from the preset for `env`, if there is one, as the command line does."""
         preset = preset_for(cls.algorithm, name_of(env), settings)
         return cls.from_dict({"env": env, "preset": env if preset else None} | settings | preset)
 
     @classmethod
-    def from_dict(cls, settings: Mapping[str, Any]) -> "Self":
+    def from_dict(cls, settings: Mapping[str, Any]) -> Self:
         """These settings, and the default for any that is missing. An unknown one is refused."""
         names = [field.name for field in dataclasses.fields(cls)]
         for key in settings:
@@ -136,21 +142,15 @@ class TrainingConfig:
         settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         del settings["logdir"]
         settings |= {"env": name_of(self.env), "encoder": self.encoder and name_of(self.encoder)}
+        settings["env_kwargs"] = to_json(self.env_kwargs)
         for key in ("wrappers", "train_wrappers"):
-            settings[key] = [[name_of(wrapper), keywords] for wrapper, keywords in settings[key]]
-        return json.loads(json.dumps({"algorithm": self._module_name(), **settings}))
+            settings[key] = [[name_of(wrapper), to_json(own)] for wrapper, own in settings[key]]
+        name = algorithm_name(self.algorithm, type(self).__module__)
+        return json.loads(json.dumps({"algorithm": name, **settings}))
 
     def rewards(self, batch: TemporalDictTensor) -> torch.Tensor:
         """The rewards `[B, T]` to learn from: with `clip_reward`, their signs."""
         return batch["_reward"].sign() if self.clip_reward else batch["_reward"]
-
-    def _module_name(self) -> str:
-        """The name of the algorithm, or of the user's module if that is where it is written."""
-        module = sys.modules.get(type(self).__module__)
-        ours = type(self).__module__ in (f"batchers.agents.{name}" for name in BUILT_IN)
-        own = getattr(module, "Config", None) is type(self) and hasattr(module, "Learner")
-        importable = type(self).__module__ != "__main__"
-        return type(self).__module__ if own and importable and not ours else self.algorithm
 
     def _require(self, rule: str, *names: str) -> None:
         """Refuse settings that are not "at least 0", "at least 1", "above 0" or "from 0 to 1"."""
@@ -174,6 +174,17 @@ class TrainingConfig:
             )
 
 
+def require_within_limits(config: TrainingConfig) -> None:
+    """Refuse a size that is beyond `LIMITS`."""
+    widths = config.net_arch or ()
+    sizes = [(name, getattr(config, name, 0), limit) for limit in LIMITS for name in LIMITS[limit]]
+    sizes += [("A width of net_arch", max(widths, default=0), 8_192)]
+    sizes += [("The length of net_arch", len(widths), _MOST_LAYERS)]
+    for name, value, limit in sizes:
+        if isinstance(value, int | float) and value > limit:
+            raise ValueError(f"{name} is {value:,}, and the limit is {limit:,}. Give less.")
+
+
 def seed_for(config: TrainingConfig, purpose: str) -> int:
     """A seed derived from the run's, so that training and evaluation share no episode."""
     return int(np.random.SeedSequence([config.seed, *purpose.encode()]).generate_state(1)[0])
@@ -181,10 +192,10 @@ def seed_for(config: TrainingConfig, purpose: str) -> int:
 
 @contextlib.contextmanager
 def seeded(config: TrainingConfig) -> Iterator[None]:
-    """Seed torch and set its threads inside the block, and restore both after it.
+    """Seed the global generators and set torch's threads inside the block, and restore both after.
 
-    The algorithms draw all their random numbers on the CPU, whichever device they learn on. Worker
-    processes begin to load here too, since the first optimizer keeps this one busy for seconds.
+    Worker processes begin to load here too, since the first optimizer keeps this one busy for
+    seconds.
     """
     try:
         torch.ones(1).to(config.device).item()
@@ -195,7 +206,7 @@ def seeded(config: TrainingConfig) -> Iterator[None]:
         ) from None
     in_processes = config.backend == "process" and config.n_workers > 0
     with own_turn(), prestart_workers() if in_processes else contextlib.nullcontext():
-        torch.default_generator.manual_seed(seed_for(config, "learner"))
+        seed_generators(seed_for(config, "learner"))
         torch.set_num_threads(config.n_threads)
         yield
 

@@ -1,10 +1,10 @@
-"""Makes a run's environment from its settings, and says what about it could mislead."""
+"""Makes a run's environment from its settings, and refuses wrappers that would mislead."""
 
+import copy
 import dataclasses
 import functools
 import inspect
 import json
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,21 +15,29 @@ from .names import name_of
 
 Wrappers = list[tuple[Any, dict[str, Any]]]
 
-_STATISTICS = (
-    "Its statistics stay in each training environment, so evaluation, export and a resumed run "
-    "start from blank ones. Take it out: the agents standardise their observations themselves."
-)
-_SCORE = (
-    "Scores, and the choice of best.pt, are then not the environment's own. Give it under "
-    "train_wrappers, which evaluation leaves out. For the signs of rewards there is clip_reward."
-)
 
-
-def wrapped(make: Callable[..., Any], keywords: dict[str, Any], wrappers: Wrappers) -> Any:
-    """`make(**keywords)`, inside `wrappers`."""
-    env = _call("The environment", make, keywords)
+def wrapped(
+    make: Callable[..., Any], keywords: dict[str, Any], wrappers: Wrappers, limit: int | None = None
+) -> Any:
+    """`make(**keywords)`, inside `wrappers`, which see `limit` as the environment's time limit."""
+    env, inner = _call("The environment", make, keywords), None
+    if limit and wrappers and isinstance(env, gym.Env):
+        env = inner = InnerTimeLimit(env, limit)
     for wrapper, own in wrappers:
         env = _call(f"The wrapper {name_of(wrapper)}", functools.partial(wrapper, env), own)
+    return OuterStepCount(env, inner) if inner else env
+
+
+def ends_at_lost_life(env: Any) -> bool:
+    """Whether `AtariPreprocessing` ends the episodes of `env` when a life is lost."""
+    return any(vars(layer).get("terminal_on_life_loss") for layer in _layers(env))
+
+
+def with_whole_games(env: Any) -> Any:
+    """`env`, in which a lost life ends no episode, so that its score is the game's own."""
+    for layer in _layers(env):
+        if vars(layer).get("terminal_on_life_loss"):
+            layer.terminal_on_life_loss = False
     return env
 
 
@@ -65,28 +73,78 @@ def registration(spec: EnvSpec) -> dict[str, str]:
     return found | {f"argument {key}": words(value) for key, value in spec.kwargs.items()}
 
 
-def warn_of_wrappers(env: Any, name: str, training: bool) -> None:
-    """Warn of each of Gymnasium's wrappers around `env` that makes its scores mean less."""
+def refuse_misleading_wrappers(env: Any, name: str, training: bool) -> None:
+    """Refuse a wrapper around `env` under which evaluation would give a wrong score."""
     for layer in _layers(env):
         kinds = {kind.__name__ for kind in type(layer).__mro__}
-        problem = None
-        if "NormalizeObservation" in kinds:
-            problem = _STATISTICS
-        elif kinds & {"ClipReward", "NormalizeReward"} or vars(layer).get("terminal_on_life_loss"):
-            problem = None if training else _SCORE
-        if problem:
-            warnings.warn(f"{name} is inside {type(layer).__name__}. {problem}", stacklevel=3)
+        inside = f"{name} is inside {type(layer).__name__}"
+        if "NormalizeObservation" in kinds or "obs_rms" in vars(layer):
+            raise ValueError(
+                f"{inside}, whose statistics would not reach evaluation or export. Take it out: "
+                "the ready-made networks standardise observations themselves, and an encoder of "
+                "your own can use nn.BatchNorm1d."
+            )
+        if kinds & {"ClipReward", "NormalizeReward"} and not training:
+            raise ValueError(
+                f"{inside}, so scores and the choice of best.pt would not be the environment's "
+                "own. Give it under train_wrappers, which evaluation leaves out. For the signs of "
+                "rewards there is clip_reward."
+            )
 
 
 def frame_stack_of(env: Any) -> int | None:
     """How many images a frame of `env` stacks, if it is known to be a stack of images."""
-    keep_frames = gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.RewardWrapper, MaskInInfo
+    keep_frames: tuple[type, ...] = (
+        gym.wrappers.TimeLimit,
+        gym.wrappers.OrderEnforcing,
+        gym.RewardWrapper,
+    )
+    keep_frames += MaskInInfo, OuterStepCount
     outermost = next(layer for layer in _layers(env) if not isinstance(layer, keep_frames))
     stacks = isinstance(outermost, gym.wrappers.FrameStackObservation)
     if stacks or type(outermost).__name__ == "AtariVectorEnv":
         shape: Any = getattr(env, "single_observation_space", env.observation_space).shape or ()
         return int(shape[0]) if len(shape) >= 3 else None
     return None
+
+
+class InnerTimeLimit(gym.wrappers.TimeLimit[Any, Any]):
+    """Shows the run's time limit to the wrappers around it, which counts the outermost one's steps.
+
+    It truncates only where both counts reach the limit together. Under a wrapper that repeats
+    actions they do not, and the batcher ends the episode.
+    """
+
+    def __init__(self, env: gym.Env[Any, Any], limit: int) -> None:
+        super().__init__(env, limit)
+        self._limit, self._steps, self.outer_steps = limit, 0, 0
+
+    @property
+    def spec(self) -> EnvSpec:  # type: ignore[override]
+        unregistered = EnvSpec(f"{type(self.unwrapped).__name__}-v0")
+        return dataclasses.replace(self.env.spec or unregistered, max_episode_steps=self._limit)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self._steps = self.outer_steps = 0
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._steps += 1
+        is_last = self._steps == self.outer_steps == self._limit
+        return observation, reward, terminated, truncated or is_last, info
+
+
+class OuterStepCount(gym.Wrapper[Any, Any, Any, Any]):
+    """Tells an `InnerTimeLimit` of each step that the outermost wrapper takes."""
+
+    def __init__(self, env: gym.Env[Any, Any], inner: InnerTimeLimit) -> None:
+        super().__init__(env)
+        self._inner = inner
+
+    def step(self, action: Any) -> Any:
+        self._inner.outer_steps += 1
+        return self.env.step(action)
 
 
 class MaskInInfo(gym.Wrapper[Any, Any, Any, Any]):
@@ -116,12 +174,8 @@ def _short_name(value: Any) -> str:
 
 
 def _call(what: str, make: Callable[..., Any], keywords: dict[str, Any]) -> Any:
-    def as_written(value: Any) -> Any:  # JSON has no tuples, but a shape must be one
-        numbers = isinstance(value, list) and all(isinstance(x, int | float) for x in value)
-        return tuple(value) if numbers else value
-
     try:
-        return make(**{key: as_written(value) for key, value in keywords.items()})
+        return make(**copy.deepcopy(keywords))  # it may change them
     except (TypeError, ValueError, AssertionError, KeyError) as error:
         raise ValueError(
             f"{what} could not be made with the keywords {keywords}: {error!r}. Check their "

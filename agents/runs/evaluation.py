@@ -2,20 +2,17 @@
 
 import copy
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 from torch import Tensor
 
-from batchers import DictTensor, EpisodeBatcher, SegmentBatcher, TemporalDictTensor
+from batchers import EpisodeBatcher, TemporalDictTensor
 
 from .folder import Folder
+from .generators import own_turn
 from .loading import Checkpoint, load_run
-from .turns import own_turn
-
-GREEDY = {"stochastic": False}
-_TOTALS = ("_episode_return", "_episode_length")
+from .scoring import GREEDY, Scorer, returns_by_player
 
 
 class Score(NamedTuple):
@@ -56,34 +53,6 @@ class Evaluator:
         return score
 
 
-class Tally:
-    """Plays greedy episodes in segments, and keeps only their totals and the last values of `keys`.
-
-    Whole episodes of images would fill the memory. `batcher` has `autoreset=False`.
-    """
-
-    def __init__(self, batcher: SegmentBatcher, n_episodes: int, keys: Sequence[str] = ()) -> None:
-        self._batcher, self._keys = batcher, [*_TOTALS, *keys]
-        self._left, self._ends = n_episodes, list[DictTensor]()
-        batcher.reset(GREEDY)
-        batcher.execute()
-
-    def poll(self, blocking: bool) -> DictTensor | None:
-        """Keep the episodes going. Once all have ended, gives a value for each, or each player."""
-        batcher = self._batcher
-        while (batch := batcher.get(blocking)) is not None:
-            if batch.n_elems():
-                ends = batch["_done"] & (batch.info["env_index"] < self._left)[:, None]
-                self._ends.append(DictTensor({key: batch[key][ends] for key in self._keys}))
-            if not batcher.n_running:
-                self._left -= batcher.n_envs
-                if self._left <= 0:
-                    return DictTensor.cat(self._ends)
-                batcher.reset()
-            batcher.execute()
-        return None
-
-
 def evaluate(
     folder: Folder,
     episodes: int = 100,
@@ -99,34 +68,41 @@ def evaluate(
     Returns:
         `mean_return`, `std_return`, `min_return`, `max_return`, `mean_length` and `episodes`. If
         any episode ends with `is_success` in its info, also `success_rate`: how often it is true.
-        In a game of several players, returns and lengths are per player.
+        In a game of several players, returns and lengths are per player. There is then also
+        `mean_return/NAME` for each player, and `return_against_random`: the mean return of the
+        policy in one seat after another, while the other players act at random.
     """
     if episodes < 1:
         raise ValueError(f"episodes is {episodes}. Give 1 or more.")
     agent, task = load_run(folder, checkpoint, trust, parts)
-    env, own_keys = task.env(training=False), []
+    settings: dict[str, Any] = {"n_workers": n_workers, "seed": seed}
     if not (task.is_vector or task.n_players):
-        env, own_keys = (lambda: _Outcome(task.single_env())), ["outcome"]
-    with own_turn(), SegmentBatcher(
-        agent, env, n_envs=min(episodes, 16), n_timesteps=100, autoreset=False, n_workers=n_workers,
-        seed=seed, info_keys=own_keys + task.info_keys,
-        max_episode_steps=task.time_limit(otherwise=100_000),  # a greedy policy can go in circles
-    ) as batcher:  # fmt: skip
-        totals = Tally(batcher, episodes, [f"_{key}" for key in own_keys]).poll(blocking=True)
-    assert totals is not None
-    returns, lengths = (totals[key].double() for key in _TOTALS)
-    success = {}
-    if own_keys and not totals["_outcome"].isnan().all():
-        success["success_rate"] = totals["_outcome"].nansum().item() / episodes
-    return {
+        settings["env"] = lambda: _Outcome(task.single_env())
+        settings["info_keys"] = ["outcome", *task.info_keys]
+    with own_turn():
+        scorer = Scorer(agent, task, episodes, 100_000, **settings)
+        with scorer.batcher:
+            scorer.start(["_outcome"] if "env" in settings else [], bool(task.n_players))
+            result = scorer.poll(blocking=True)
+    assert result is not None
+    played, against_random = result
+    returns = played["return"].double()
+    scores = {
         "mean_return": returns.mean().item(),
         "std_return": returns.std(correction=0).item(),
         "min_return": returns.min().item(),
         "max_return": returns.max().item(),
-        "mean_length": lengths.mean().item(),
+        "mean_length": played["length"].double().mean().item(),
         "episodes": episodes,
-        **success,
     }
+    if "_outcome" in played and not played["_outcome"].isnan().all():
+        scores["success_rate"] = played["_outcome"].nansum().item() / episodes
+    if against_random is not None:
+        scores |= {
+            f"mean_return/{k}": v for k, v in returns_by_player(played, task.players).items()
+        }
+        scores["return_against_random"] = against_random
+    return scores
 
 
 class _Outcome(gym.Wrapper[Any, Any, Any, Any]):

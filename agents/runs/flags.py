@@ -6,11 +6,15 @@ from typing import Annotated, Any
 
 from tyro.constructors import PrimitiveConstructorSpec
 
+from .keywords import checked_keywords, from_json
+
 
 def _flag(metavar: str, nargs: Any, parse: Callable[[list[str]], Any]) -> Any:
     def show(value: Any) -> list[str]:
         values = value if nargs == "*" and value is not None else [value]
-        return [part if isinstance(part, str) else json.dumps(part) for part in values]
+        return [
+            part if isinstance(part, str) else json.dumps(part, skipkeys=True) for part in values
+        ]
 
     return PrimitiveConstructorSpec(nargs, metavar, parse, lambda _: True, show)
 
@@ -18,42 +22,30 @@ def _flag(metavar: str, nargs: Any, parse: Callable[[list[str]], Any]) -> Any:
 def _json(word: str) -> Any:
     try:
         return json.loads(word)
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(
-            f"""{word} is no JSON ({error.msg}). Write it as '{{"name": false, "size": 3}}'."""
+            f"""{word[:200]} is no JSON ({error}). Write it as '{{"name": false, "size": 3}}'."""
         ) from None
 
 
-def _wrappers(words: list[str]) -> list[Any]:
+def _wrappers(words: list[str]) -> Any:
     """Each word is a name or a JSON pair. A single word may also be the whole JSON list."""
     entries: list[Any] = [_json(word) if word.startswith("[") else word for word in words]
     whole = len(entries) == 1 and isinstance(entries[0], list) and not _is_pair(entries[0])
-    return entries[0] if whole else entries
+    return wrappers_from_json(entries[0] if whole else entries)
+
+
+def wrappers_from_json(value: Any) -> Any:
+    """Wrappers as a file or a flag gives them, with their keyword arguments as Python's values."""
+    entries = value if isinstance(value, list) and not _is_pair(value) else [value]
+    return [(entry[0], from_json(entry[1])) if _is_pair(entry) else entry for entry in entries]
 
 
 Part = Annotated[Any, _flag("NAME", 1, lambda words: words[0])]
-Keywords = Annotated[Any, _flag("JSON", 1, lambda words: _json(words[0]))]
+Keywords = Annotated[Any, _flag("JSON", 1, lambda words: from_json(_json(words[0])))]
 Wrappers = Annotated[Any, _flag("[NAME ...]", "*", _wrappers)]
 Widths = Annotated[Any, _flag("[INT ...]", "*", lambda words: [int(word) for word in words])]
 Keys = Annotated[Any, _flag("[KEY ...]", "*", list)]
-
-
-def checked_keywords(setting: str, value: Any) -> dict[str, Any]:
-    """`value` as it will come back from `config.json`, so that evaluation gets the same."""
-    if not isinstance(value, Mapping):
-        raise ValueError(f'{setting} is {value!r}. Give keyword arguments: {{"name": value}}.')
-    for key, part in value.items():
-        try:
-            if json.loads(json.dumps(part)).keys() != part.keys():
-                raise TypeError  # JSON would turn its keys into text
-        except AttributeError:
-            pass  # it is no dict
-        except (TypeError, ValueError):
-            raise ValueError(
-                f'{setting} has "{key}": {part!r}, which config.json cannot hold. Give numbers, '
-                "text, lists and dicts, or write a function that passes this value, and name that."
-            ) from None
-    return json.loads(json.dumps(value))
 
 
 def checked_wrappers(setting: str, value: Any) -> tuple[tuple[Any, dict[str, Any]], ...]:

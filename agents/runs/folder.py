@@ -5,9 +5,10 @@ import difflib
 import errno
 import itertools
 import json
+import math
 import os
 import re
-import warnings
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,11 @@ import filelock
 
 from .checkpoints import check_version, load_checkpoint, replace
 from .config import INCIDENTAL, TrainingConfig
+from .flags import wrappers_from_json
+from .keywords import from_json
 from .names import PARTS
 
-CONFIG_VERSION = 1
+CONFIG_VERSION = 2
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 Folder = str | os.PathLike[str]
@@ -46,25 +49,30 @@ def default_folders(name: str) -> Iterator[Path]:
 @contextlib.contextmanager
 def occupied(folder: Path) -> Iterator[None]:
     """Keep any other process from training in `folder`. The lock ends with this one."""
-    lock = filelock.FileLock(folder / ".lock")
     try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
+        lock = _acquired(folder)
+    except filelock.Timeout as error:
         raise FileExistsError(
-            f"Another process is still training in {folder}. Stop it before you resume."
+            f"Another process is still training in {folder}. Stop it before you resume. If it has "
+            f"died on another machine, delete {error.lock_file}."
         ) from None
-    except (OSError, NotImplementedError) as error:
-        if getattr(error, "errno", errno.ENOSYS) not in _NO_LOCKS:
-            raise
-        warnings.warn(
-            f"The file system of {folder} has no locks ({error}). Training goes on, but nothing "
-            "keeps a second process from resuming this run while it does.",
-            stacklevel=2,
-        )
     try:
         yield
     finally:
         lock.release()
+
+
+def _acquired(folder: Path) -> filelock.BaseFileLock:
+    """The system's lock, or where the file system has none, a file that names this process."""
+    lock: filelock.BaseFileLock = filelock.FileLock(folder / ".lock", fallback_to_soft=False)
+    try:
+        lock.acquire(blocking=False)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        lock = filelock.SoftFileLock(folder / ".lock-owner")
+        lock.acquire(timeout=0.5)  # long enough to take over from a process that has died
+    return lock
 
 
 def write_config(folder: Path, settings: dict[str, Any]) -> None:
@@ -89,14 +97,17 @@ def read_settings(file: Path) -> dict[str, Any]:
     """A `config.json`, which a person may have edited. It names an `algorithm` and an `env`."""
 
     def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        keys = [key for key, _ in pairs]
-        for key in keys:
-            if keys.count(key) > 1:
+        for key, count in Counter(key for key, _ in pairs).most_common(1):
+            if count > 1:
                 raise ValueError(f'{file} gives "{key}" more than once. Keep one of the lines.')
         return dict(pairs)
 
     try:  # from bytes, json finds the encoding and skips a byte-order mark
         settings = json.loads(file.read_bytes(), object_pairs_hook=once_each)
+    except RecursionError:
+        raise ValueError(
+            f"{file} is nested too deeply. Nest no setting more than 32 deep."
+        ) from None
     except (json.JSONDecodeError, UnicodeError) as error:
         raise ValueError(
             f"{file} is damaged, or no JSON: {error}. Save it as UTF-8, with straight double "
@@ -105,15 +116,22 @@ def read_settings(file: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise ValueError(f'{file} holds no settings. Write them as {{"algorithm": "ppo", ...}}.')
     version = settings.pop("format_version", CONFIG_VERSION)
-    if not isinstance(version, int | float):
+    if not (isinstance(version, int | float) and 1 <= version < math.inf):
         raise ValueError(f"format_version is {version!r} in {file}. Give {CONFIG_VERSION}.")
-    check_version(file, int(version), CONFIG_VERSION)
+    check_version(file, version, CONFIG_VERSION)
     for key in ("algorithm", "env"):
         if not isinstance(settings.get(key), str):
             near = difflib.get_close_matches(key, set(settings) - {key, "n_envs"}, 1)
             fix = f'Is "{near[0]}" misspelt?' if near else "Add its name, in double quotes."
             raise ValueError(f'{file} names no "{key}". {fix}')
     return settings
+
+
+def as_python(settings: dict[str, Any]) -> dict[str, Any]:
+    """The `settings` of a file, with the keyword arguments in them as Python's values."""
+    decode = {"env_kwargs": from_json, "wrappers": wrappers_from_json}
+    decode["train_wrappers"] = wrappers_from_json
+    return {key: decode[key](value) if key in decode else value for key, value in settings.items()}
 
 
 def last_checkpoint(folder: Path, config: TrainingConfig) -> dict[str, Any]:
@@ -131,7 +149,9 @@ def last_checkpoint(folder: Path, config: TrainingConfig) -> dict[str, Any]:
         )
     for key, value in saved.get("settings", {}).items():
         unnamed = key in PARTS and "<" in str(value)
-        if key not in INCIDENTAL and key != "steps" and not unnamed and now.get(key) != value:
+        is_free = key in INCIDENTAL or key in ("steps", "algorithm") or unnamed
+        # NaN is equal to itself only as text.
+        if not is_free and now.get(key) != value and repr(now.get(key)) != repr(value):
             raise ValueError(
                 f"{key} is {now.get(key)!r}, but the run in {folder} was trained with {value!r}. "
                 "Change it back to resume, or start a new run: batchers train --config FILE."

@@ -1,39 +1,25 @@
-"""What a run shows of itself: rows of metrics, evaluations, clips, and calls to the user."""
+"""A run's log: rows of metrics, evaluations, video clips, and calls to `progress` and `on_log`."""
 
 import contextlib
-import copy
 import math
 import time
-import warnings
 from collections.abc import Iterator
 from statistics import fmean
-from typing import NamedTuple
 
-from torch import Tensor
-
-from batchers import Logger, SegmentBatcher, WorkerError, read_runs
+from batchers import Logger
 
 from ..networks.ranks import together
-from .checkpoints import load_checkpoint
 from .config import TrainingConfig, seed_for
-from .evaluation import Tally
+from .generators import others_turn
 from .learner import BaseLearner
 from .metrics import OnLog, Progress
+from .periodic_evaluation import PeriodicEvaluation
 from .saving import Saver
 from .task import Task
-from .turns import others_turn
 from .video import film
 
 _PROGRESS_EVERY = 1.0  # seconds between two calls of `progress`, where rows are further apart
 _CLIP_STEPS = 500  # the longest clip for TensorBoard
-
-
-class _Candidate(NamedTuple):
-    """Weights that are being evaluated, and that may become `best.pt`."""
-
-    step: int
-    weights: dict[str, Tensor]
-    tally: Tally
 
 
 class Journal:
@@ -41,7 +27,7 @@ class Journal:
 
     Attributes:
         saver: writes the checkpoints.
-        ended: whether `on_log` has asked for the run to end.
+        ended: whether `on_log` has asked for the run to end, or evaluation has failed for good.
     """
 
     def __init__(
@@ -49,22 +35,17 @@ class Journal:
         config: TrainingConfig,
         task: Task,
         learner: BaseLearner,
+        saver: Saver,
         logger: Logger,
-        evaluator: SegmentBatcher | None,
+        evaluation: PeriodicEvaluation | None,
         callbacks: tuple[Progress | None, OnLog | None],
         step: int,
     ) -> None:
         self._config, self._task, self._learner, self.logger = config, task, learner, logger
-        self._evaluator, (self._progress, self._on_log) = evaluator, callbacks
-        self.saver, self.ended = Saver(learner, task, logger), False
-        self._candidate: _Candidate | None = None
+        self.evaluation, (self._progress, self._on_log) = evaluation, callbacks
+        self.saver, self.ended = saver, False
         self._shown: dict[str, float] = {}
         self._filmed, self._reported = step, time.monotonic()
-        self._best, self._evaluated = -math.inf, -1  # the best score; the last evaluation's step
-        if (logger.logdir / "best.pt").exists():
-            self._best = load_checkpoint(logger.logdir / "best.pt")["mean_return"]
-            scored = read_runs(logger.logdir).query("name == 'eval/return'")["step"]
-            self._evaluated = max(scored, default=-1)
 
     def note(self, step: int, row: dict[str, float] | None, recent: list[float]) -> None:
         """After an iteration: log `row`, if there is one, and see to whatever is due."""
@@ -100,32 +81,22 @@ class Journal:
 
     def evaluate(self, step: int) -> None:
         """Have the weights of this `step` evaluated, unless earlier ones are still playing."""
-        if self._evaluator and not self._candidate and self._evaluated < step:
-            self._evaluated = step
-            self._evaluator.update(self._learner.actor.state_dict())
-            weights = copy.deepcopy(self._learner.agent.state_dict())
-            tally = Tally(self._evaluator, self._config.eval_episodes)
-            self._candidate = _Candidate(step, weights, tally)
+        if self.evaluation:
+            self.evaluation.start(step)
 
     def take_score(self, blocking: bool = False) -> None:
         """Log the evaluation that has finished, if one has."""
-        if self._candidate is None:
-            return
-        step, weights, tally = self._candidate
-        try:
-            totals = tally.poll(blocking)
-        except (WorkerError, MemoryError) as error:
-            totals = self._evaluator = self._candidate = None
-            warnings.warn(f"Training goes on without evaluation: {error}", stacklevel=4)
-        if totals is None:
-            return
-        self._candidate = None
-        mean = self._shown["eval"] = totals["_episode_return"].mean().item()
-        if self._best <= mean < math.inf:
-            self._best = mean
-            self.saver.save("best.pt", step=step, agent=weights, mean_return=mean)
-        length = totals["_episode_length"].float().mean().item()
-        self.write(step, {"eval/return": mean, "eval/length": length})
+        if self.evaluation and (result := self.evaluation.poll(blocking)):
+            step, row = result
+            self._shown["eval"] = row.get("eval/return_against_random", row["eval/return"])
+            self.write(step, row)
+        self.ended |= bool(self.evaluation and self.evaluation.failure)
+
+    def evaluate_last(self, step: int) -> None:
+        """Wait until the weights of this `step` have a score, or evaluation has failed for good."""
+        while self.evaluation and self.evaluation.is_behind(step):
+            self.evaluate(step)
+            self.take_score(blocking=True)
 
 
 @contextlib.contextmanager

@@ -10,20 +10,34 @@ from torch import nn
 from batchers import Agent, NStep
 from batchers.normalization import RewardNormalizer
 
+from .attributes import TORCH_ATTRIBUTES
+
 
 class BaseLearner:
     """Holds all that an algorithm learns and remembers, each part as an attribute.
 
     Every attribute that has a `state_dict` is saved under its name: networks, optimizers, a buffer.
-    Anything else that changes during a run, such as a counter, belongs in a module's buffer.
+    A run also saves the other attributes: tensors, arrays, numbers, random generators, and
+    containers or objects of your own that hold any of these.
 
     Attributes:
         agent: is saved, and is what `load_agent` gives.
-        actor: plays in training and evaluation: `agent`, or a part of it that shares its weights.
     """
 
     agent: Agent
-    actor: Agent
+
+    @property
+    def actor(self) -> Agent:
+        """Plays in training and evaluation: `agent`, or a part of it that shares its weights."""
+        actor: Agent = vars(self)["actor"]
+        if actor is not self.agent and type(actor) is type(self.agent):  # from `for_acting`
+            attributes = vars(self.agent).items()
+            vars(actor).update((k, v) for k, v in attributes if k not in TORCH_ATTRIBUTES)
+        return actor
+
+    @actor.setter
+    def actor(self, actor: Agent) -> None:
+        vars(self)["actor"] = actor
 
     def state_dict(self) -> dict[str, Any]:
         """Every part's state, by its name."""

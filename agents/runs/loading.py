@@ -1,18 +1,18 @@
 """From a run folder back to its task and its agent."""
 
-import warnings
 from pathlib import Path
 from typing import Any, Literal
 
 from batchers import Agent
 
 from ..networks import ActorCritic, DeterministicAgent, DistillationAgent, QAgent, SquashedAgent
+from .attributes import load_module_attributes
 from .checkpoints import load_checkpoint
 from .config import TrainingConfig
-from .folder import Folder, load_part, read_config
+from .folder import Folder, as_python, load_part, read_config
+from .generators import own_turn
 from .names import BUILT_IN, PARTS, algorithm_module, require_trusted
 from .task import Task
-from .turns import own_turn
 
 Checkpoint = Literal["last", "best"]
 
@@ -54,7 +54,8 @@ def load_run(
     """The agent of a run, and its task without the wrappers that are for training alone."""
     if checkpoint not in ("last", "best"):
         raise ValueError(f'checkpoint is {checkpoint!r}. Give "last" or "best".')
-    settings, file = with_parts(read_config(folder), parts), Path(folder, f"{checkpoint}.pt")
+    settings = with_parts(as_python(read_config(folder)), parts)
+    file = Path(folder, f"{checkpoint}.pt")
     saved = load_checkpoint(file)
     settings["train_wrappers"] = []
     if saved["format_version"] < 3:
@@ -78,9 +79,13 @@ def load_run(
                 "the folder that holds its algorithm's module. Or build the agent, and give its "
                 'load_state_dict the "agent" entry of torch.load(file).'
             )
-    if "env" not in parts and (difference := task.difference(saved)):
-        warnings.warn(f"{difference} Its scores may not be those of the run.", stacklevel=3)
+    if parts.get("env") is None and (difference := task.difference(saved)):
+        raise ValueError(
+            f"{difference} Register it as it was. To play the new one all the same, give its id as "
+            "--env, or as env= in Python."
+        )
     load_part(agent, saved["agent"], file)
+    load_module_attributes(agent, saved.get("network_attributes", {}).get("agent", {}))
     return agent, task
 
 

@@ -35,8 +35,10 @@ class Metrics:
         done = batch["_done"]
         own = {name: batch[f"_episode_{name}"][done].tolist() for name in ("return", "length")}
         for key in self._info_keys:
-            if batch[key].ndim == 2:  # one number per step
-                own[f"info/{key}"] = batch[f"_{key}"][done].double().tolist()
+            name = key.removesuffix("?")
+            if batch[name].ndim == 2:  # one number per step
+                came = batch[f"_{key}"] if key != name else done
+                own[f"info/{name}"] = batch[f"_{name}"][done & came].double().tolist()
         for name, value in metrics.items():
             own[name] = [value.item() if isinstance(value, Tensor) else value]
         for each in gathered(own):

@@ -1,15 +1,17 @@
 """A user's parts, such as an environment's class, and their names: "module:attribute"."""
 
+import ast
+import functools
 import importlib
 import inspect
 import operator
 import re
-import site
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import gymnasium as gym
@@ -71,18 +73,58 @@ def resolve(setting: str, part: Any) -> Any:
     return found
 
 
+def is_users(part: Any) -> bool:
+    """Whether a class or function comes from a script, a notebook or a file of the user's."""
+    name = getattr(part, "__module__", None) or ""
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return name == "__main__" or bool(file and not _is_ours(name) and _is_own(Path(file)))
+
+
+def is_users_frame(frame: FrameType) -> bool:
+    """Whether `frame` runs code from a file of the user's."""
+    return not _is_ours(frame.f_globals.get("__name__", "")) and _is_own(
+        Path(frame.f_code.co_filename)
+    )
+
+
+def algorithm_name(built_in: str, *modules: str) -> str:
+    """The name of the algorithm whose settings, learner or loop are defined in these `modules`.
+
+    It is `built_in` only if all of them are ours. A module that cannot be imported as an algorithm
+    gets a description in <>.
+    """
+    others = [sys.modules.get(name) for name in modules if not _is_ours(name)]
+    if not others:
+        return built_in
+    module = next(filter(_is_algorithm, others), None)
+    if module is None or not _is_safe_to_import(module):
+        return f"<{_module_name(module or others[0])}>"
+    name = _module_name(module)
+    return f"{name}.py" if name in BUILT_IN else name  # a copy may have kept its file's name
+
+
 def algorithm_module(name: str) -> Any:
     """The module of an algorithm, ours or the user's, with its `Config` and `train`."""
+    main = sys.modules["__main__"]  # a script or a notebook is never imported a second time
+    if _is_algorithm(main) and name == algorithm_name("", "__main__"):
+        return main
+    if name.startswith("<"):
+        raise ValueError(
+            f"The algorithm {name} cannot be imported. From that code, call its own "
+            "train(config, resume=True), with the run's folder as logdir. A script can be imported "
+            'if it has a Config and a train, and trains under `if __name__ == "__main__":`.'
+        )
     try:
-        module = importlib.import_module(f"batchers.agents.{name}" if name in BUILT_IN else name)
+        path = f"batchers.agents.{name}" if name in BUILT_IN else name.removesuffix(".py")
+        module = importlib.import_module(path)
     except (ModuleNotFoundError, TypeError, ValueError) as error:
         if isinstance(error, ModuleNotFoundError) and not name.startswith(error.name or ""):
             raise  # it exists, but lacks something itself
         module = None
-    if not (hasattr(module, "Config") and hasattr(module, "train")):
+    if not _is_algorithm(module):
         raise ValueError(
             f'There is no algorithm "{name}". Choose among {", ".join(BUILT_IN)}, as in: '
-            "batchers train a2c CartPole-v1. Or name a module of your own, without its .py."
+            "batchers train a2c CartPole-v1. Or name a module of your own."
         )
     return module
 
@@ -127,6 +169,30 @@ def _names(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
                 yield setting, name
 
 
+def _is_algorithm(module: Any) -> bool:
+    return hasattr(module, "Config") and hasattr(module, "train")
+
+
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] == "batchers"
+
+
+def _module_name(module: Any) -> str:
+    """The name that imports `module`, also where it runs as the program."""
+    if spec := getattr(module, "__spec__", None):
+        return str(spec.name)
+    return Path(module.__file__).stem if hasattr(module, "__file__") else "notebook"
+
+
+def _is_safe_to_import(module: Any) -> bool:
+    """Importing a script without a `__name__` guard would start another training run."""
+    if module.__name__ != "__main__":
+        return True
+    file = Path(getattr(module, "__file__", ""))
+    statements = ast.parse(file.read_bytes()).body if file.is_file() else []
+    return any(isinstance(s, ast.If) and "__name__" in ast.unparse(s.test) for s in statements)
+
+
 def _is_harmless(part: Any) -> bool:
     part = part.make if isinstance(part, VectorEnvs) else part
     if inspect.isclass(part):
@@ -135,11 +201,12 @@ def _is_harmless(part: Any) -> bool:
     return inspect.isfunction(part) and _is_own(Path(part.__code__.co_filename))
 
 
+@functools.cache
 def _is_own(file: Path) -> bool:
     """Whether `file` lies outside the standard library and the installed packages."""
-    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    inside = (file.resolve().is_relative_to(Path(folder).resolve()) for folder in installed)
-    return file.is_file() and not any(inside)
+    path, stdlib = file.resolve(), Path(sysconfig.get_path("stdlib")).resolve()
+    is_installed = {"site-packages", "dist-packages"} & set(path.parts)
+    return path.is_file() and not (is_installed or path.is_relative_to(stdlib))
 
 
 def _file_of(module: str) -> Path | None:

@@ -1,41 +1,46 @@
 """What every algorithm does besides learning: it counts steps, saves, resumes and stops."""
 
 import contextlib
-import math
+import inspect
 import warnings
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
-from batchers import EpisodeBatcher, Logger, SegmentBatcher, TemporalDictTensor, flatten_space
+from batchers import EpisodeBatcher, Logger, SegmentBatcher, TemporalDictTensor
 
 from ..networks.ranks import gathered, n_ranks, rank
-from .config import TrainingConfig, seed_for, seeded
+from .checkpoints import storable
+from .config import TrainingConfig, require_within_limits, seed_for, seeded
 from .finite import require_learnable
 from .folder import create_run, last_checkpoint, load_part, occupied, write_config
-from .joining import joined_ranks
+from .generators import generator_states, others_turn, set_generator_states
+from .joining import device_of_rank, joined_ranks
 from .journal import Journal
 from .learner import BaseLearner
+from .learner_state import LearnerState
 from .metrics import Metrics, OnLog, Progress
+from .names import algorithm_name
+from .periodic_evaluation import PeriodicEvaluation
+from .provenance import code_digest, write_record
+from .saving import Saver
 from .stopping import Stopper
 from .streams import InFlight
 from .task import Task
-from .turns import others_turn
 from .video import film
 
 AnyBatcher = TypeVar("AnyBatcher", SegmentBatcher, EpisodeBatcher)
 
 _LOG_POINTS = 500  # how many times a run logs its training metrics, at most
-_EVALUATION_NUMBERS = 2**20  # observed in one segment of an evaluation, or else 100 steps
 
 
 class Run:
     """The record of one run. Enter it, build a learner and `start`. Then `check` and `record`.
 
-    Inside the block, torch is seeded. Nothing is written before `start`, and evaluation cannot
-    change what training does. Under `torchrun` every rank has one, and the first writes the folder.
+    Inside the block, the global generators are seeded. Nothing is written before `start`, and
+    evaluation cannot change what training does. Under `torchrun` every rank has a `Run`, and the
+    first writes the folder.
 
     Args:
         config: the run's settings.
@@ -58,6 +63,9 @@ class Run:
     ) -> None:
         if resume and config.logdir is None:
             raise ValueError("resume is true, but logdir is None. Give the run's folder there.")
+        if not resume:
+            require_within_limits(config)
+        self._loop = inspect.stack(0)[1].frame.f_globals  # those of the module that trains
         self.step = self.n_new = 0
         self._config, self._resume, self._callbacks = config, resume, (progress, on_log)
         self._folder = Path(config.logdir or "")
@@ -99,9 +107,15 @@ class Run:
         rank gets its share of `n_envs`.
         """
         self._learner, saved, self._restored = learner, self._restored, {}
+        self._state = LearnerState(learner)
+        if self.task.conventions.refuses_misleading_parts:
+            self._state.require_saveable()
+        self._identify(learner)
         if self._config.video_every:
             film(learner.agent, self.task, 1, 0, max_steps=1)  # if it cannot draw, say so now
         own = self._restore(saved) if saved else {}  # a run without a checkpoint starts from 0
+        if not saved and n_ranks() > 1:  # a network may have drawn from a generator of its own
+            self._state.load_state_dict(gathered(storable(self._state.state_dict()))[0])
         settings = self._batcher_settings(f"training {rank()}" if rank() else "training") | settings
         if "n_envs" in settings:
             settings["n_envs"] = len(range(rank(), settings["n_envs"], n_ranks()))
@@ -113,7 +127,7 @@ class Run:
                 self._in_flight.load_state_dict(own["in_flight"])
         if "batcher" in own:
             batcher.load_state_dict(own["batcher"])
-        self._metrics = Metrics(self.step, self._config.info_keys)
+        self._metrics = Metrics(self.step, self.task.logged_info_keys)
         if "metrics" in saved:
             self._metrics.load_state_dict(saved["metrics"])
         del saved, own  # which hold their file open
@@ -183,17 +197,30 @@ class Run:
                 journal.take_score(blocking=True)
             self._checkpoint()
             if journal:
-                journal.take_score(blocking=True)
+                journal.evaluate_last(self.step)
                 journal.saver.finish()
+                failure = journal.evaluation and journal.evaluation.failure
+                write_record(self.folder, finished and not failure, self._code)
                 journal.report(self.step)  # shows the last score
             gathered(None)  # so that the folder is complete when any rank returns
+            if journal and failure:
+                raise failure
+
+    def _identify(self, learner: BaseLearner) -> None:
+        """Name the algorithm after the code that really trains, which may be a copy of ours."""
+        config, kinds = self._config, [type(learner), type(self._config)]
+        modules = [self._loop["__name__"], *(kind.__module__ for kind in kinds)]
+        self._settings = config.to_dict() | {
+            "algorithm": algorithm_name(config.algorithm, *modules)
+        }
+        self._code = code_digest([*kinds, self._loop.get("train"), *self.task.parts()])
 
     def _batcher_settings(self, purpose: str) -> dict[str, Any]:
         config = self._config
         return {
             "n_workers": config.n_workers,
             "backend": config.backend,
-            "device": config.worker_device,
+            "device": device_of_rank(config.worker_device),
             "compile": config.compile,
             # Episodes that cannot be restored must not be those that the run began with.
             "seed": seed_for(config, f"{purpose} from {self.step}" if self.step else purpose),
@@ -201,31 +228,27 @@ class Run:
             "info_keys": self.task.info_keys,
         }
 
-    def _evaluation_batcher(self) -> SegmentBatcher:
-        n_envs = min(self._config.eval_episodes, 16)
-        frames = flatten_space(self.task.spaces[0], "frame").values()
-        numbers = n_envs * (16 + sum(math.prod(part.shape or ()) for part in frames))
-        settings: dict[str, Any] = self._batcher_settings("evaluation") | {
-            "n_envs": n_envs,
-            "n_timesteps": max(100, _EVALUATION_NUMBERS // numbers),
-            "autoreset": False,
-            "n_workers": min(self._config.n_workers, 1),
-            "compile": False,  # it plays too few steps to pay for an export of its own
-            "max_episode_steps": self.task.time_limit(otherwise=10_000),
-        }
-        return SegmentBatcher(self._learner.actor, self.task.env(training=False), **settings)
-
     def _open_journal(self) -> None:
-        config, enter = self._config, self._resources.enter_context
-        evaluator = enter(self._evaluation_batcher()) if config.eval_episodes else None
+        config, enter, evaluation = self._config, self._resources.enter_context, None
+        if config.eval_episodes:
+            # It plays too few steps to pay for compiling the agent.
+            shared = self._batcher_settings("evaluation")
+            settings = {key: shared[key] for key in ("backend", "device", "seed")}
+            settings["n_workers"] = min(config.n_workers, 1)
+            evaluation = PeriodicEvaluation(config, self.task, self._learner, settings)
+            self._resources.callback(evaluation.close)
         if not self._resume:
-            self._folder = create_run(config.logdir, config.to_dict())
+            self._folder = create_run(config.logdir, self._settings)
             enter(occupied(self._folder))
         logger = enter(Logger(self._folder, self.step if self._resume else None))
         if self._resume:
-            write_config(self._folder, config.to_dict())
+            write_config(self._folder, self._settings)
+        write_record(self._folder, False, self._code)
+        saver = Saver(self._learner, self._state, self.task, logger)
+        if evaluation:
+            evaluation.open(saver)
         self._journal = Journal(
-            config, self.task, self._learner, logger, evaluator, self._callbacks, self.step
+            config, self.task, self._learner, saver, logger, evaluation, self._callbacks, self.step
         )
 
     def _checkpoint(self, save: bool = True) -> None:
@@ -237,23 +260,29 @@ class Run:
             self._journal.evaluate(self.step)
 
     def _save_last(self) -> None:
-        own: dict[str, Any] = {"random": torch.get_rng_state()}
+        own: dict[str, Any] = {"random": generator_states()}
         if self._in_flight:  # first, since it waits for the requests
             own["in_flight"] = self._in_flight.state_dict()
         own["batcher"] = self._batcher.state_dict()
         if rank():  # a buffer such as BatchNorm's differs from rank to rank
             own["agent"] = self._learner.agent.state_dict()
-        _, *others = gathered(own)
+        _, *others = gathered(storable(own) if rank() else None)
         if self._journal:
-            own |= {"step": self.step, "n_new": self.n_new, "settings": self._config.to_dict()}
+            own |= {"step": self.step, "n_new": self.n_new, "settings": self._settings}
             own |= {"metrics": self._metrics.state_dict(), "other_ranks": others}
-            self._journal.saver.save("last.pt", **self._learner.state_dict(), **own)
+            self._journal.saver.save("last.pt", **self._state.state_dict(), **own)
 
     def _restore(self, saved: dict[str, Any]) -> dict[str, Any]:
         """Load a checkpoint into the learner. Returns this rank's own part of it."""
-        load_part(self._learner, saved, self._folder / "last.pt")
-        self.step, self.n_new = saved["step"], saved.get("n_new", 0)
-        ranks = [saved, *saved.get("other_ranks", ())]
+        then, now = saved.get("settings", {}).get("algorithm"), self._settings["algorithm"]
+        if then not in (None, now):
+            raise ValueError(
+                f"The run in {self._folder} was trained by {then}, but this is {now}. Resume it "
+                "with its own algorithm, or start a new run."
+            )
+        load_part(self._state, saved, self._folder / "last.pt")
+        self.step, self.n_new = saved["step"], saved["n_new"]
+        ranks = [saved, *saved["other_ranks"]]
         if len(ranks) != n_ranks():
             warnings.warn(
                 f"The run was saved by {len(ranks)} ranks, and this job has {n_ranks()}. It goes "
@@ -264,5 +293,5 @@ class Run:
         own = ranks[rank()] if len(ranks) == n_ranks() else {}
         if rank() and own:
             self._learner.agent.load_state_dict(own["agent"])
-        torch.set_rng_state(own.get("random", saved.get("random", torch.get_rng_state())).clone())
+        set_generator_states((own or saved)["random"])
         return own

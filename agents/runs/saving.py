@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from pathlib import Path
 from typing import Any
 
 from batchers import Logger
@@ -9,6 +10,7 @@ from batchers import Logger
 from .checkpoints import save_checkpoint
 from .finite import not_finite
 from .learner import BaseLearner
+from .learner_state import LearnerState
 from .task import Task
 
 _PATIENCE = 60.0  # seconds that the end of a run waits for a reader to let go of a file
@@ -23,11 +25,24 @@ class Saver:
     under another name, and rows wait in memory, until `catch_up` finds the file free.
     """
 
-    def __init__(self, learner: BaseLearner, task: Task, logger: Logger) -> None:
-        self._learner, self._task, self._logger = learner, task, logger
+    def __init__(
+        self, learner: BaseLearner, state: LearnerState, task: Task, logger: Logger
+    ) -> None:
+        self._learner, self._state, self._task, self._logger = learner, state, task, logger
         self._waiting: list[str] = []
         self._warned, self._rested = False, 0.0
         self._constants = set(not_finite(self._learned(learner.state_dict())))  # such as a mask
+
+    @property
+    def folder(self) -> Path:
+        """The run's."""
+        return self._logger.logdir
+
+    def agent_state(self) -> dict[str, Any]:
+        """The entries of a checkpoint from which the agent can be rebuilt."""
+        agent = self._learner.agent
+        attributes = {"agent": self._state.attributes_of(agent)}
+        return {"agent": agent.state_dict(), "network_attributes": attributes}
 
     def save(self, name: str, **contents: Any) -> None:
         """Write the checkpoint `name`."""

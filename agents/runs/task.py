@@ -20,21 +20,25 @@ from batchers import (
     flatten_space,
 )
 
-from ..networks.encoders import Encoders, OwnEncoder
+from ..networks.encoders import Encoders
 from ..networks.heads import n_choices
+from ..networks.own_encoder import OwnEncoder
 from .config import TrainingConfig
 from .environments import (
     MaskInInfo,
     Wrappers,
+    ends_at_lost_life,
     frame_stack_of,
+    refuse_misleading_wrappers,
     registration,
     spec_with_code,
     takes,
-    warn_of_wrappers,
+    with_whole_games,
     wrapped,
 )
 from .families import family_of
 from .names import is_id, name_of, resolve
+from .upgrades import CHECKPOINT_VERSION, conventions_of
 
 Env = gym.Env[Any, Any]
 
@@ -50,22 +54,29 @@ class Task:
         name: the environment's id or name.
         spaces: its observation space and its action space, under the wrappers.
         info_keys: the entries of its info dict that a batch holds.
+        logged_info_keys: those of them that the run's settings name.
         is_vector: whether it is a natively batched simulator.
-        n_players: those of a game of PettingZoo's, or else 0.
+        players: the names of the players of a game of PettingZoo's.
+        n_players: how many they are; 0 for any other environment.
         frame_stack: the images in a frame, if it is known to be a stack of them.
     """
 
     frame_stack: int | None
+    players: list[str]
     n_players: int
 
     def __init__(self, config: TrainingConfig, saved: Mapping[str, Any] | None = None) -> None:
-        # A stored run goes on with the ready-made encoders that it was trained with.
-        self._first_release = bool(saved) and (saved or {}).get("first_encoders", True)
+        self._first_format = (saved or {}).get("first_format", CHECKPOINT_VERSION)
+        self.conventions = conventions_of(saved or {}, config.image_layout)
         self._config, self.name = config, name_of(config.env)
         self._source = self._spec() if is_id(config.env) else resolve("env", config.env)
         self._encoder = None if config.encoder is None else resolve("encoder", config.encoder)
         self.is_vector = config.vector or isinstance(self._source, VectorEnvs)
         self.info_keys, self._masks_by_method = list(config.info_keys), False
+        self._ends_at_lost_life = False
+        if self.conventions.info_keys_are_optional:
+            self.info_keys = [f"{key}?" for key in self.info_keys]
+        self.logged_info_keys = list(self.info_keys)
         if config.vector and not isinstance(self._source, EnvSpec):
             raise ValueError(
                 f"vector is on, but {self.name} is no id. Leave it out, and give VectorEnvs as env."
@@ -87,14 +98,10 @@ class Task:
         if config.vector:
             native = gym.VectorizeMode.VECTOR_ENTRY_POINT
             make = functools.partial(gym.make_vec, self._source, vectorization_mode=native)
-            keywords = {"reward_clipping": False} if family_of(self.name) == "Atari" else {}
-            keywords |= config.env_kwargs
-            if config.max_episode_steps:
-                keywords |= {"max_episode_steps": config.max_episode_steps}  # type: ignore[dict-item]
-            return _vector_of(make, keywords, wrappers)
+            return _vector_of(make, self._vector_keywords(), wrappers)
         if not (wrappers or config.env_kwargs):
             return config.env if isinstance(self._source, EnvSpec) else self._source
-        maker = functools.partial(wrapped, self._base(), config.env_kwargs, wrappers)
+        maker = functools.partial(wrapped, self._base(), config.env_kwargs, wrappers, self._limit())
         maker.__name__ = self.name  # type: ignore[attr-defined]  # for a worker's errors
         return maker
 
@@ -108,7 +115,7 @@ class Task:
         keywords = self._config.env_kwargs
         if render and self._takes_render_mode():
             keywords = keywords | {"render_mode": "rgb_array"}
-        env: Env = wrapped(self._base(), keywords, self._wrappers(training=False))
+        env: Env = wrapped(self._base(), keywords, self._wrappers(training=False), self._limit())
         if (
             render
             and getattr(env, "render_mode", None) != "rgb_array"
@@ -120,7 +127,7 @@ class Task:
     def description(self) -> dict[str, Any]:
         """What a checkpoint holds of the task, beyond the settings."""
         registered = registration(self._source) if isinstance(self._source, EnvSpec) else {}
-        return {"first_encoders": self._first_release, "registration": registered}
+        return {"first_format": self._first_format, "registration": registered}
 
     def difference(self, saved: Mapping[str, Any]) -> str | None:
         """How the id has been registered anew since the checkpoint `saved`, in words, if it has."""
@@ -135,12 +142,15 @@ class Task:
 
     def time_limit(self, otherwise: int | None = None) -> int | None:
         """A batcher's `max_episode_steps`: the run's, or `otherwise` if the id has none either."""
-        if self._config.vector:
-            return None  # it is set where the simulator is made
-        if self._config.max_episode_steps or self.is_vector:
-            return self._config.max_episode_steps
-        has_own = isinstance(self._source, EnvSpec) and self._source.max_episode_steps
-        return None if has_own else otherwise
+        if self._config.max_episode_steps:  # an id's batched simulator gets it where it is made
+            return None if self._config.vector else self._config.max_episode_steps
+        return None if self.has_time_limit else otherwise
+
+    @property
+    def has_time_limit(self) -> bool:
+        """Whether the run or the environment's id sets one."""
+        of_id = isinstance(self._source, EnvSpec) and self._source.max_episode_steps
+        return bool(self._config.max_episode_steps or of_id)
 
     def encoder(self, observation_space: gym.Space[Any]) -> nn.Module:
         """A new copy of the user's encoder, which has been tried on real observations."""
@@ -149,9 +159,7 @@ class Task:
 
     def network_settings(self) -> dict[str, Any]:
         """`encoder` and `net_arch`, as every ready-made network takes them."""
-        ready_made = functools.partial(
-            Encoders, layout=self._config.image_layout, first_release=self._first_release
-        )
+        ready_made = functools.partial(Encoders, **self.conventions.encoder_options)
         encoder = self.encoder if self._encoder else ready_made
         return {"encoder": encoder, "net_arch": self._config.net_arch}
 
@@ -168,8 +176,8 @@ class Task:
 
     def observed(self, batch: TemporalDictTensor, *families: str) -> TemporalDictTensor:
         """Only the keys that the networks may read, and those of `families`, such as "action"."""
-        kept = {"frame", "episode_start", "player", "_player", *self.info_keys, *families}
-        kept |= {f"_{key}" for key in self.info_keys}  # by which `replay` knows an info key
+        kept = {"frame", "episode_start", "player", "_player", *self._info_columns(), *families}
+        kept |= {f"_{key}" for key in self._info_columns()}  # by which `replay` knows an info key
         kept |= {"reward", "last_action"} if self._encoder else set()
         return batch.select(key for key in batch if {key, key.partition("/")[0]} & kept)
 
@@ -201,10 +209,19 @@ class Task:
         seen = {"frame", "action_mask"}
         kept = {action, "_reward", "_discount"}
         if self._encoder:
-            seen |= {"last_action", "player", *self.info_keys}
+            seen |= {"last_action", "player", *self._info_columns()}
             kept |= {"reward", "_last_reward", "episode_start"}
         kept |= seen | {f"_{key}" for key in seen}
         return transitions.select(k for k in transitions if {k, k.partition("/")[0]} & kept)
+
+    def _info_columns(self) -> set[str]:
+        """The keys of a batch that come from the info dict. A rare entry has two."""
+        return {*self.info_keys, *(key.removesuffix("?") for key in self.info_keys)}
+
+    def parts(self) -> list[Any]:
+        """The classes and functions that make the environment, its wrappers and the encoder."""
+        source = getattr(self._source, "entry_point", getattr(self._source, "make", self._source))
+        return [source, self._encoder, *(wrapper for wrapper, _ in self._wrappers(training=True))]
 
     def _base(self) -> Callable[..., Any]:
         if not isinstance(self._source, EnvSpec):
@@ -215,9 +232,25 @@ class Task:
             gym.make, self._source, max_episode_steps=limit, disable_env_checker=True
         )
 
+    def _limit(self) -> int | None:
+        """The time limit that the wrappers see in place of the environment's own."""
+        return self._config.max_episode_steps if self.conventions.wrappers_see_time_limit else None
+
+    def _vector_keywords(self) -> dict[str, Any]:
+        """Those of the id's batched simulator. Atari's then plays by the rules of the preset."""
+        own, limit = self._config.env_kwargs, self._config.max_episode_steps
+        if family_of(self.name) != "Atari":
+            return own | ({"max_episode_steps": limit} if limit else {})
+        rules = {"reward_clipping": False}
+        rules["use_fire_reset"] = self.conventions.atari_vector_presses_fire
+        frames = limit and limit * (self._source.kwargs | own).get("frameskip", 4)
+        return rules | own | ({"max_num_frames_per_episode": frames} if frames else {})
+
     def _wrappers(self, training: bool) -> Wrappers:
         settings = ["wrappers", "train_wrappers"] if training else ["wrappers"]
         named = [(resolve(s, w), own) for s in settings for w, own in getattr(self._config, s)]
+        if self._ends_at_lost_life and not training:
+            named.append((with_whole_games, {}))
         return named + [(MaskInInfo, {})] * self._masks_by_method
 
     def _spec(self) -> EnvSpec:
@@ -231,8 +264,11 @@ class Task:
         """The spaces, from one environment, whose wrappers and methods are looked at too."""
 
         def looked_at(env: Any) -> Any:
-            warn_of_wrappers(env, self.name, training)
-            self.n_players = len(getattr(env, "possible_agents", ()))
+            if self.conventions.refuses_misleading_parts:
+                refuse_misleading_wrappers(env, self.name, training)
+                self._ends_at_lost_life |= ends_at_lost_life(env)
+            self.players = [str(player) for player in getattr(env, "possible_agents", ())]
+            self.n_players = len(self.players)
             self.frame_stack = frame_stack_of(env)
             if self._config.action_mask and isinstance(env, gym.Env) and not self.is_vector:
                 self._masks_by_method = env.has_wrapper_attr("action_masks")
@@ -254,9 +290,10 @@ class Task:
     def _require_mask(self) -> None:
         frames = flatten_space(self.spaces[0], "frame")
         in_frame = any(f"{key}/".startswith("frame/action_mask/") for key in frames)
-        if in_frame and not self._first_release:
+        if in_frame and self.conventions.encoder_options.get("honours_frame_mask", True):
             return  # the agents honour that one unasked
-        self.info_keys += {"action_mask"} - set(self.info_keys)
+        if "action_mask" not in self._info_columns():
+            self.info_keys.append("action_mask")
         parts = flatten_space(self.spaces[1], "action")
         needed = sum(n_choices(part, key) for key, part in parts.items())
         mask = self.example["action_mask"][0]

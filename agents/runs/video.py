@@ -16,11 +16,11 @@ from PIL import Image
 from batchers import Agent, SegmentBatcher
 
 from .checkpoints import replace
-from .evaluation import GREEDY
 from .folder import Folder
+from .generators import own_turn
 from .loading import Checkpoint, load_run
+from .scoring import GREEDY
 from .task import Task
-from .turns import own_turn
 
 _LONGEST_SIDE = 400  # pixels; larger pictures are shrunk by a whole factor
 _SHORTEST_SIDE = 200  # and smaller ones, such as a grid of cells, are enlarged

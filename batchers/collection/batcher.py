@@ -34,7 +34,7 @@ from .states import packed, unpacked, worker_states
 from .updates import Updates
 
 if TYPE_CHECKING:
-    from typing_extensions import Self
+    from typing import Self
 
 T = TypeVar("T")
 

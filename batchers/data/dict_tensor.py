@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 if TYPE_CHECKING:
-    from typing_extensions import Self
+    from typing import Self
 
     Rows = int | slice | Tensor | np.ndarray[Any, Any] | list[int] | list[bool]
 

@@ -13,8 +13,9 @@ from torch.utils import _pytree
 from .dict_tensor import DictTensor, check_alike, compact, describe, unchecked
 
 if TYPE_CHECKING:
+    from typing import Self
+
     import pandas as pd
-    from typing_extensions import Self
 
 
 class TemporalDictTensor(DictTensor):

@@ -17,7 +17,7 @@ from .spreadsheets import COLUMNS
 from .table import ESCAPED, csv_row, drop_rows_after
 
 if TYPE_CHECKING:
-    from typing_extensions import Self
+    from typing import Self
 
 _WRITE_EVERY = 2.0  # seconds
 

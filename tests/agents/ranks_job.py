@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 
 from batchers import SegmentBatcher, TemporalDictTensor
@@ -14,6 +15,7 @@ from batchers.agents import resume
 from batchers.agents.algorithms import ALGORITHMS
 from batchers.agents.networks.ranks import together
 from batchers.agents.runs import Task
+from tests.agents.encoder_zoo import Regularised
 from tests.agents.probes import config, train
 
 RANK = int(sys.argv[2])
@@ -50,6 +52,12 @@ def updates():
         torch.testing.assert_close(*both, atol=1e-6, rtol=1e-5)
 
 
+class Unseeded(Regularised):
+    def build(self):
+        super().build()
+        self.layer.weight.data = torch.tensor(np.random.default_rng().normal(size=(6, 4))).float()
+
+
 def runs():
     def stop(step, returns):
         if step >= 100:
@@ -64,6 +72,7 @@ def runs():
             assert train(algorithm, "CartPole-v1", **own).samefile(
                 f"runs/{algorithm}-CartPole-v1-seed0"
             )
+    train("a2c", "CartPole-v1", steps=56, encoder=Unseeded, logdir="unseeded")
     try:
         train("dqn", "CartPole-v1")
     except ValueError as error:

@@ -144,15 +144,17 @@ def test_tensorboard_purges_what_the_first_resume_drops(tmp_path):
 
 
 @linux
-def test_a_file_system_without_locks_trains_with_a_warning(monkeypatch):
-    pytest.importorskip("filelock", minversion="4")  # 3.13 reports it as another process's lock
-
+def test_a_file_system_without_locks_still_keeps_a_second_run_out(monkeypatch, tmp_path):
     def no_locks(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 
+    def resume_meanwhile(*_):
+        with pytest.raises(FileExistsError, match="still training"):
+            resume(tmp_path)
+
     monkeypatch.setattr("fcntl.flock", no_locks)
-    with pytest.warns(UserWarning, match="has no locks"):
-        assert saved(train("a2c", "CartPole-v1", steps=28))["step"] == 28
+    train("a2c", "CartPole-v1", resume_meanwhile, steps=28, logdir=tmp_path)
+    assert saved(resume(tmp_path, 56))["step"] == 56
 
 
 @pytest.mark.parametrize("name", ["last.pt", "metrics.csv"])
@@ -202,20 +204,24 @@ def test_an_id_that_was_registered_anew_is_not_resumed():
     gym.register("tests/Anew-v0", Counter, kwargs={"length": 4})
     with pytest.raises(ValueError, match="its argument length is 4, and was 3 in training"):
         resume(folder, 56)
-    with pytest.warns(UserWarning, match="another environment now"):
+    with pytest.raises(ValueError, match=r"another environment now.*--env"):
         evaluate(folder, 1, n_workers=0)
+    assert evaluate(folder, 1, n_workers=0, env="tests/Anew-v0")["mean_return"] == 4
     assert_same(saved(folder), before)
 
 
 @pytest.mark.parametrize(
     ("wrapper", "remedy"),
     [
-        ("gymnasium.wrappers:NormalizeObservation", "blank ones. Take it out"),
+        (
+            "gymnasium.wrappers:NormalizeObservation",
+            "or export. Take it out",
+        ),
         (["gymnasium.wrappers:ClipReward", {"max_reward": 0.5}], "under train_wrappers"),
     ],
 )
-def test_a_wrapper_that_spoils_the_score_is_named(wrapper, remedy):
-    with pytest.warns(UserWarning, match=remedy):
+def test_a_wrapper_that_spoils_the_score_is_refused(wrapper, remedy):
+    with pytest.raises(ValueError, match=remedy):
         train("a2c", "CartPole-v1", steps=1, wrappers=[wrapper])
 
 
@@ -268,5 +274,5 @@ def test_a_huge_bound_stands_for_none_except_in_a_run_of_the_first_release(kind)
     huge = gym.spaces.Box(-1e20, 1e20, (1,))
     with pytest.raises(ValueError, match="finite bounds"):
         kind(BOX, huge)
-    stored = kind(BOX, huge, encoder=functools.partial(Encoders, first_release=True))
+    stored = kind(BOX, huge, encoder=functools.partial(Encoders, action_limit=math.inf))
     assert stored.scale(torch.zeros(1, 1)).item() == 0

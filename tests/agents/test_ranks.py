@@ -9,6 +9,7 @@ import torch
 
 from batchers import read_runs
 from batchers.agents import evaluate, resume
+from batchers.agents.runs.joining import device_of_rank
 from tests.agents.test_resume import assert_same_run, saved
 from tests.helpers import ROOT, linux
 
@@ -40,6 +41,18 @@ def test_two_ranks_learn_as_one_resume_exactly_and_end_when_one_dies(tmp_path):
         episodes = [r["batcher"]["workers"][0]["simulator"]["episodes"] for r in (first, second)]
         assert len({each["seed"] for own in episodes for each in own}) == 3
 
+    unseeded = saved(tmp_path / "unseeded")
+    torch.testing.assert_close(
+        unseeded["agent"], unseeded["other_ranks"][0]["agent"], atol=0, rtol=0
+    )
+
     assert saved(tmp_path / "died")["step"] == 112
     with pytest.warns(RuntimeWarning, match="saved by 2 ranks, and this job has 1"):
         assert saved(resume(tmp_path / "died", 200))["step"] >= 200
+
+
+def test_each_rank_takes_a_gpu_of_its_own(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    assert [*map(device_of_rank, ["cuda", "cuda:1", "cpu"])] == ["cuda:2", "cuda:1", "cpu"]

@@ -6,7 +6,6 @@ import shutil
 import signal
 import time
 
-import gymnasium as gym
 import pytest
 import torch
 
@@ -57,7 +56,7 @@ def assert_same_run(one, other):
     assert_same(*(each[["step", "name", "value"]].to_numpy().tolist() for each in rows))
 
 
-TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"
+TAXI = "Taxi-v4"
 PIXELS = {"wrappers": ["minigrid.wrappers:ImgObsWrapper"], "max_episode_steps": 30}
 
 
@@ -240,9 +239,9 @@ def edit(folder, **changes):
         (flip_a_bit, "is damaged"),
         (lambda file: file.write_bytes(file.read_bytes()[:-99]), "is damaged"),
         (lambda file: file.write_bytes(b""), "is damaged"),
-        (lambda file: torch.save({"format_version": 4}, file), "newer.*Upgrade batchers"),
-        (lambda file: file.unlink(), "does not exist"),
-        (lambda file: edit(file.parent, format_version=2), "newer.*Upgrade batchers"),
+        (lambda file: torch.save({"format_version": 99}, file), "newer.*Upgrade batchers"),
+        (lambda file: file.unlink(), "last.pt is missing. It was deleted"),
+        (lambda file: edit(file.parent, format_version=99), "newer.*Upgrade batchers"),
         (lambda file: edit(file.parent, gamma=0.5), "was trained with 0.99"),
     ],
 )
@@ -274,7 +273,7 @@ def test_a_stored_run_of_each_format_evaluates_and_resumes(tmp_path, sample):
         score = evaluate(folder, 3, checkpoint=checkpoint, n_workers=0)["mean_return"]
         assert score == pytest.approx(stored.iloc[-1] if checkpoint == "last" else stored.max())
     resume(folder, step + 100)
-    assert saved(folder)["step"] >= step + 100 and saved(folder)["format_version"] == 3
+    assert saved(folder)["step"] >= step + 100 and saved(folder)["format_version"] == 4
     assert read_runs(folder)[: len(rows)].equals(rows)
     assert_no_row_doubled(folder)
 
@@ -284,7 +283,6 @@ def test_a_run_of_the_first_release_keeps_its_encoders_also_once_resumed(tmp_pat
     folder = shutil.copytree(ROOT / "tests/samples/first-encoders", tmp_path / "run")
     with EpisodeBatcher(load_agent(folder), "tests/Assorted-v0", n_workers=0) as batcher:
         played = batcher.collect(2, {"stochastic": False}, seeds=[1, 2])
-        batcher.update(saved(folder)["agent"])  # with the keys that it had then
     for key, expected in torch.load(folder / "played.pt").items():
         close(played[key], expected, 1e-6)
     agent = load_agent(resume(resume(folder, 80), 96))

@@ -12,7 +12,6 @@ from batchers import EpisodeBatcher, Logger, read_runs
 from batchers.agents import Evaluator, a2c, load_agent, plot_runs, reinforce
 from batchers.agents.cli import main
 from batchers.agents.runs import seed_for
-from batchers.agents.runs.evaluation import Tally
 from tests.agents.probes import train
 from tests.helpers import ROOT, Counter, Versioned, counter, nothing_left
 
@@ -24,11 +23,12 @@ pytestmark = pytest.mark.usefixtures("elsewhere")
 
 
 def test_train_eval_and_plot(tmp_path, capsys):
-    for flags in ([], [], ["--seed", "1", "--gamma", "0.9"]):
+    for flags in ([], ["--seed", "2"], ["--seed", "1", "--gamma", "0.9"]):
         assert main(["train", "a2c", "CartPole-v1", *SHORT, *flags]) == 0
     run = tmp_path / "runs/a2c-CartPole-v1-seed0"
     names = {file.name.partition(".out.")[0] for file in run.iterdir()} - {".lock"}
-    assert names == {"config.json", "metrics.csv", "events", "last.pt", "best.pt", "curve.png"}
+    records = {"config.json", "run.json", "metrics.csv", "events", "curve.png"}
+    assert names == records | {"last.pt", "best.pt"}
     scores = read_runs(run).query("name == 'eval/return'")
     assert scores["step"].tolist() == [0, 512, 1024]
     assert torch.load(run / "best.pt", weights_only=True)["mean_return"] == scores["value"].max()
@@ -135,11 +135,15 @@ def test_names_in_a_plot_stay_text():
         ("train a2c CartPole-v1 --cell lstm", "Add --recurrent"),
         ("train a2c CartPole-v1 --n-workers 0 --logdir run", "never overwritten"),
         ("train a2c CartPole-v1 --n-workers 0 --action-mask", "action_mask"),
+        ("train ppo CartPole-v1 --hidden-size 1000000", "the limit is 8,192"),
+        ("train ppo CartPole-v1 --net-arch 64 1000000", "the limit is 8,192"),
+        ("train dqn CartPole-v1 --n-steps 1000000000", "the limit is 10,000"),
+        ("train ppo CartPole-v1 --n-envs 1000000", "the limit is 100,000"),
         ("eval nowhere", "nowhere is no run"),
         ("eval .", "such as run"),
         ("eval run --episodes 0", "episodes is 0"),
         ("eval run", "last.pt is damaged"),
-        ("eval run --checkpoint best", "format version 4, which is newer"),
+        ("eval run --checkpoint best", "format version 99, which is newer"),
         ("train ddpg CartPole-v1", "Use dqn or ppo"),
         ("train ppo CartPole-v1 --device cuda:99", "device is 'cuda:99'"),
         ("train dqn CartPole-v1 --priority-beta 1", "Add --prioritized"),
@@ -155,7 +159,7 @@ def test_names_in_a_plot_stay_text():
 def test_bad_input_gets_a_few_lines_and_changes_nothing(tmp_path, capsys, words, message):
     run = shutil.copytree(SAMPLE, tmp_path / "run")
     (run / "last.pt").write_bytes((run / "last.pt").read_bytes()[:999])
-    torch.save({"format_version": 4}, run / "best.pt")
+    torch.save({"format_version": 99}, run / "best.pt")
     before = {file: file.read_bytes() for file in run.iterdir()}
     with pytest.raises(SystemExit) as caught:  # tyro exits by itself
         sys.exit(main(words.split()))
@@ -165,16 +169,6 @@ def test_bad_input_gets_a_few_lines_and_changes_nothing(tmp_path, capsys, words,
         message in " ".join(error.split()) and "Traceback" not in error and error.count("\n") < 10
     )
     assert {file: file.read_bytes() for file in tmp_path.rglob("[!.]*.*")} == before
-
-
-def test_training_outlasts_an_evaluation_that_fails(monkeypatch):
-    def fail(self, blocking):
-        raise MemoryError("too long")
-
-    monkeypatch.setattr(Tally, "poll", fail)
-    with pytest.warns(UserWarning, match="without evaluation: too long"):
-        folder = a2c.train(a2c.Config("CartPole-v1", steps=1024, n_workers=0))
-    assert torch.load(folder / "last.pt")["step"] == 1024
 
 
 def test_the_best_checkpoint_is_not_replaced_by_a_worse_one():

@@ -45,6 +45,20 @@ def test_how_a_file_was_saved_changes_nothing(data):
         ("0.5", "true", "gamma is True"),
         ("1e3", "1.5", "Give a whole number"),
         ("1e3", "1e3,", "no comma after the last"),
+        ('"steps": 1e3', '"format_version": 1e999', "format_version is inf"),
+        pytest.param("0.5", "[" * 5000 + "]" * 5000, "nested too deeply", id="deep"),
+        pytest.param(
+            '"gamma": 0.5',
+            '"env_kwargs": {"a": ' + "[" * 200 + "]" * 200 + "}",
+            "32 deep",
+            id="nested",
+        ),
+        pytest.param(
+            '"gamma": 0.5',
+            ",".join(f'"k{i}": 0' for i in range(100_000)),
+            'no setting "k0"',
+            id="wide",
+        ),
         ("steps", "gamma", '"gamma" more than once'),
     ],
 )
@@ -83,7 +97,7 @@ def test_every_preset_is_valid():
                 continue  # test_real_environments.py trains with those
             assert ALGORITHMS[name].Config.tuned(env).to_dict().items() >= preset.items()
             outside = env.startswith(("popgym-", "mpe2."))  # of packages that may be missing
-            assert env in gym.registry or outside or env == "Taxi-v4"  # older Gymnasiums have v3
+            assert env in gym.registry or outside
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

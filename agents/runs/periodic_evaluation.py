@@ -1,0 +1,120 @@
+"""The evaluations beside a training run, and its `best.pt`."""
+
+import copy
+import math
+import warnings
+from typing import Any
+
+from batchers import read_runs
+
+from .checkpoints import load_checkpoint
+from .config import TrainingConfig, seed_for
+from .generators import own_turn
+from .learner import BaseLearner
+from .saving import Saver
+from .scoring import Scorer, is_cooperative, returns_by_player
+from .task import Task
+
+_ATTEMPTS = 3  # failures in a row, after which the run ends
+_TIME_LIMIT = 10_000  # steps, for an environment that has no limit of its own
+
+
+class EvaluationError(RuntimeError):
+    """Raised, after the run has been saved, when its evaluations keep failing."""
+
+
+class PeriodicEvaluation:
+    """Evaluates one set of weights at a time while training goes on, and saves the best.
+
+    Attributes:
+        failure: why no further evaluation is possible, once that is so.
+    """
+
+    def __init__(
+        self, config: TrainingConfig, task: Task, learner: BaseLearner, settings: dict[str, Any]
+    ) -> None:
+        self._config, self._task, self._learner, self._settings = config, task, learner, settings
+        self._scorer: Scorer | None = self._new_scorer(settings["seed"])
+        self._playing: dict[str, Any] | None = None  # what best.pt would hold
+        self._best, self._evaluated, self._n_failures = -math.inf, -1, 0
+        # In a game whose players are opposed, the policy's score against itself says nothing.
+        self._is_cooperative = None if task.n_players else True
+        self.failure: EvaluationError | None = None
+
+    def open(self, saver: Saver) -> None:
+        """Take over the best score, and the last evaluation's step, from the run's folder."""
+        self._saver = saver
+        if (saver.folder / "best.pt").exists():
+            best = load_checkpoint(saver.folder / "best.pt")
+            self._is_cooperative = best.get("is_cooperative", self._is_cooperative)
+            self._best = best["mean_return"] if self._is_cooperative is not None else -math.inf
+            scored = read_runs(saver.folder).query("name == 'eval/return'")["step"]
+            self._evaluated = max(scored, default=-1)
+
+    def start(self, step: int) -> None:
+        """Have the weights of this `step` evaluated, unless earlier ones are still playing."""
+        if self._playing or self.failure or step <= self._evaluated:
+            return
+        try:
+            seed = seed_for(self._config, f"evaluation {self._n_failures} at {step}")
+            self._scorer = self._scorer or self._new_scorer(seed)
+        except Exception as error:
+            return self._note_failure(error)
+        self._learner.actor  # noqa: B018 - reading it brings its attributes up to date
+        self._scorer.start(against_random=not self._is_cooperative)
+        self._playing = {"step": step, **copy.deepcopy(self._saver.agent_state())}
+
+    def poll(self, blocking: bool = False) -> tuple[int, dict[str, float]] | None:
+        """The step and the metrics of the evaluation that has finished, if one has."""
+        if self._playing is None or self._scorer is None:
+            return None
+        try:
+            result = self._scorer.poll(blocking)
+        except Exception as error:  # without workers, the environment's own error arrives here
+            self._note_failure(error)
+            return None
+        if result is None:
+            return None
+        (episodes, against_random), weights = result, self._playing
+        self._playing, self._evaluated, self._n_failures = None, weights["step"], 0
+        score = episodes["return"].mean().item()
+        row = {"eval/return": score, "eval/length": episodes["length"].float().mean().item()}
+        by_player = returns_by_player(episodes, self._task.players)
+        row |= {f"eval/return/{name}": value for name, value in by_player.items()}
+        if self._is_cooperative is None and (found := is_cooperative(episodes)) is not None:
+            self._is_cooperative, self._best = found, -math.inf
+        if against_random is not None and not self._is_cooperative:
+            score = row["eval/return_against_random"] = against_random
+        if self._best <= score < math.inf:
+            self._best = score
+            own = {"mean_return": score, "is_cooperative": self._is_cooperative}
+            self._saver.save("best.pt", **weights, **own)
+        return weights["step"], row
+
+    def is_behind(self, step: int) -> bool:
+        """Whether the weights of this `step` have yet to get a score, and still can."""
+        return self._evaluated < step and not self.failure
+
+    def close(self) -> None:
+        """End the evaluation's worker."""
+        if self._scorer:
+            self._scorer.batcher.close()
+
+    def _new_scorer(self, seed: int) -> Scorer:
+        settings = self._settings | {"seed": seed}
+        with own_turn():
+            n_episodes = self._config.eval_episodes
+            return Scorer(self._learner.actor, self._task, n_episodes, _TIME_LIMIT, **settings)
+
+    def _note_failure(self, error: Exception) -> None:
+        self.close()
+        self._scorer = self._playing = None
+        self._n_failures += 1
+        if self._n_failures < _ATTEMPTS:
+            message = f"An evaluation failed, and the next one gets a new worker: {error}"
+            return warnings.warn(message, RuntimeWarning, stacklevel=2)
+        self.failure = EvaluationError(
+            f"{_ATTEMPTS} evaluations in a row have failed, the last with: {error}\nThe run is "
+            "saved. Mend the cause, or set eval_episodes to 0 in its config.json, and resume it."
+        )
+        self.failure.__cause__ = error

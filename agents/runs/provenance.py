@@ -1,0 +1,97 @@
+"""A run's `run.json`: whether it finished, and which library and code trained it."""
+
+import functools
+import hashlib
+import inspect
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import batchers
+
+from .checkpoints import check_version, replace
+from .names import is_users
+
+RECORD_VERSION = 1
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    """The `run.json` in `folder`. A run of batchers 0.1 has none."""
+    file = folder / "run.json"
+    if not file.exists():
+        return None
+    try:
+        record: dict[str, Any] = json.loads(file.read_bytes())
+        version, _ = int(record["format_version"]), record["finished"]
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        raise ValueError(f"{file} is damaged. Restore it from a copy, or delete it.") from None
+    check_version(file, version, RECORD_VERSION)
+    return record
+
+
+def write_record(folder: Path, finished: bool, code: str | None) -> None:
+    """Say whether the run has `finished`, and add this version and this `code` to its history."""
+    record = {"versions": [], "code": []} | (read_record(folder) or {})
+    record |= {"format_version": RECORD_VERSION, "finished": finished}
+    for key, value in {"versions": batchers.__version__, "code": code}.items():
+        if value and record[key][-1:] != [value]:
+            record[key].append(value)
+    replace(folder / "run.json", lambda file: file.write(json.dumps(record, indent=2).encode()))
+
+
+def code_digest(parts: Iterable[Any]) -> str | None:
+    """A hash of the user's code that these classes and functions run, or `None` if there is none.
+
+    It is taken from the bytecode in memory, so a comment changes nothing, and a notebook has one.
+    """
+    seen: set[int] = set()
+    words = [word for part in parts for word in _words(part, seen)]
+    return hashlib.sha256(repr(words).encode()).hexdigest()[:12] if words else None
+
+
+def _words(part: Any, seen: set[int]) -> Iterator[Any]:
+    if isinstance(part, functools.partial):
+        part = part.func
+    part = getattr(part, "__func__", None) or getattr(part, "fget", None) or part
+    part = inspect.unwrap(part) if inspect.isfunction(part) else part
+    if id(part) in seen or not (inspect.isclass(part) or inspect.isfunction(part)):
+        return
+    seen.add(id(part))
+    if not is_users(part):
+        return
+    if inspect.isfunction(part):
+        yield [_constant(value) for value in part.__defaults__ or ()]
+        yield from _instructions(part.__code__, part, seen)
+        return
+    settings = getattr(part, "__dataclass_fields__", ())  # config.json has their values
+    for name, member in vars(part).items():
+        if not name.startswith("__") and name not in settings:
+            yield name, _constant(member)
+        if not (settings and name == "__init__"):
+            yield from _words(member, seen)
+    for base in part.__bases__:
+        yield from _words(base, seen)
+
+
+def _instructions(code: CodeType, function: Any, seen: set[int]) -> Iterator[Any]:
+    yield code.co_code, code.co_names
+    for value in code.co_consts:
+        if isinstance(value, CodeType):
+            yield from _instructions(value, function, seen)
+        elif value is not function.__doc__:
+            yield _constant(value)
+    for name in code.co_names:
+        value = function.__globals__.get(name)
+        if name.isupper() and "SEED" not in name:  # a constant; other variables change as it runs
+            yield _constant(value)
+        yield from _words(value, seen)
+        for attribute in code.co_names if inspect.ismodule(value) else ():
+            yield from _words(vars(value).get(attribute), seen)
+
+
+def _constant(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [_constant(part) for part in value]
+    return value if isinstance(value, int | float | str) else None

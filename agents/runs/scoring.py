@@ -1,0 +1,160 @@
+"""Plays the greedy episodes of an evaluation, without making its caller wait for them."""
+
+import itertools
+import math
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from batchers import Agent, DictTensor, SegmentBatcher, flatten_space
+
+from ..networks import ActorCritic
+from ..networks.heads import per_row
+from .generators import own_turn
+from .task import Task
+
+T = TypeVar("T")
+Waiting = Generator[None, None, T]  # yields whenever a batch is not ready, and returns a T
+
+GREEDY = {"stochastic": False}
+_MOST_ENVS = 16
+_SEGMENT_NUMBERS = 2**20  # observed in one segment, or else 100 steps
+
+
+class Scorer:
+    """Evaluates `agent` in a batcher of its own, which plays segments.
+
+    It keeps only each episode's last step, since whole episodes of images would fill the memory.
+
+    Args:
+        agent: whose weights at each `start` are evaluated.
+        task: makes the environment.
+        n_episodes: per evaluation.
+        default_limit: cuts episodes where neither the environment's id nor the run does.
+        settings: further arguments of the batcher. Its `env` is the task's by default.
+    """
+
+    def __init__(
+        self, agent: Agent, task: Task, n_episodes: int, default_limit: int, **settings: Any
+    ) -> None:
+        self._task, self._n_episodes, self._blocking = task, n_episodes, False
+        self._agent = _WithRandomPlayers(agent, task) if task.n_players else agent
+        # Some vector environments cannot reset one episode alone, so we stop playing instead.
+        self._cut_at = default_limit if task.is_vector and not task.has_time_limit else math.inf
+        n_envs = min(n_episodes, _MOST_ENVS)
+        frames = flatten_space(task.spaces[0], "frame").values()
+        numbers = n_envs * (16 + sum(math.prod(part.shape or ()) for part in frames))
+        self._n_timesteps = min(max(100, _SEGMENT_NUMBERS // numbers), default_limit)
+        self.batcher = SegmentBatcher(
+            self._agent, n_envs=n_envs, n_timesteps=self._n_timesteps, autoreset=False,
+            max_episode_steps=task.time_limit(None if task.is_vector else default_limit),
+            **{"env": task.env(training=False), "info_keys": task.info_keys} | settings,
+        )  # fmt: skip
+
+    def start(self, keys: Sequence[str] = (), against_random: bool = False) -> None:
+        """Begin an evaluation that also keeps the last values of `keys`."""
+        self.batcher.update(self._agent.state_dict())
+        self._evaluation = self._evaluate(keys, against_random)
+        next(self._evaluation)
+
+    def poll(self, blocking: bool) -> tuple[DictTensor, float | None] | None:
+        """Keep the evaluation going. Once it has ended, this gives two things.
+
+        The first has `return`, `length`, `game`, `player` and the `keys`, with one value for each
+        episode or each player. The second is the mean return against random opponents, if any.
+        """
+        self._blocking = blocking
+        try:
+            next(self._evaluation)
+        except StopIteration as end:
+            return end.value
+        return None
+
+    def _evaluate(
+        self, keys: Sequence[str], against_random: bool
+    ) -> Waiting[tuple[DictTensor, float | None]]:
+        episodes = yield from self._play(self._n_episodes, keys, random_opponents=False)
+        if not against_random:
+            return episodes, None
+        # The policy takes each seat in turn, and equally often.
+        n_players = self._task.n_players
+        n_games = n_players * math.ceil(self._n_episodes / n_players)
+        games = yield from self._play(n_games, (), random_opponents=True)
+        own = games["return"][games["player"] == games["game"] % n_players]
+        return episodes, own.mean().item()
+
+    def _play(self, n: int, keys: Sequence[str], random_opponents: bool) -> Waiting[DictTensor]:
+        batcher, n_players, ends = self.batcher, self._task.n_players, []
+        columns = {"return": "_episode_return", "length": "_episode_length"} | {k: k for k in keys}
+        for first in range(0, n, batcher.n_envs):
+            agent_info: dict[str, Any] = dict(GREEDY)
+            if n_players:
+                seats = torch.arange(first, first + batcher.n_envs) % n_players
+                is_opponent = torch.arange(n_players) != seats[:, None]
+                agent_info["random"] = is_opponent.flatten() & random_opponents
+            batcher.reset(agent_info)
+            for steps in itertools.count(0, self._n_timesteps):
+                if not batcher.n_running or steps >= self._cut_at:
+                    break
+                batcher.execute()
+                if not (first or steps or random_opponents):
+                    yield  # to `start`, which must not play in the caller
+                while (batch := batcher.get(self._blocking)) is None:
+                    yield
+                if not batch.n_elems():
+                    continue
+                game, length = first + batch.info["env_index"], batch["_episode_length"]
+                is_end = (batch["_done"] & (length < self._cut_at)) | (length == self._cut_at)
+                row, t = (is_end & (game < n)[:, None]).nonzero(as_tuple=True)
+                who = {"game": game[row], "player": batch.info.get("player", 0 * game)[row]}
+                ends.append(DictTensor(who | {k: batch[key][row, t] for k, key in columns.items()}))
+        return DictTensor.cat(ends)
+
+
+def returns_by_player(episodes: DictTensor, players: Sequence[str]) -> dict[str, float]:
+    """The mean return of each player who has moved."""
+    own = {name: episodes["return"][episodes["player"] == i] for i, name in enumerate(players)}
+    return {name: returns.mean().item() for name, returns in own.items() if len(returns)}
+
+
+def is_cooperative(episodes: DictTensor) -> bool | None:
+    """Whether all players' returns rise and fall together; `None` while they are all zero."""
+    game, player = episodes["game"], episodes["player"]
+    returns = torch.zeros(int(player.max()) + 1, int(game.max()) + 1, dtype=torch.float64)
+    returns[player, game] = episodes["return"].double()
+    if not returns.any():
+        return None
+    if (returns == returns[0]).all():
+        return True
+    return returns.shape[1] > 2 and bool((returns.corrcoef() > 0.5).all())
+
+
+class _WithRandomPlayers(Agent):
+    """Plays as `agent`, but takes a random legal action in the rows of `agent_info["random"]`."""
+
+    def __init__(self, agent: Agent, task: Task) -> None:
+        super().__init__()
+        self.agent = agent
+        with own_turn():  # with no features and no biases, every choice is equally likely
+            self.random = ActorCritic(*task.spaces, critic=False, encoder=_NoFeatures, net_arch=[])
+
+    def initial_state(self, agent_info: DictTensor, n: int) -> Mapping[str, Tensor]:
+        return self.agent.initial_state(agent_info, n)
+
+    def forward(self, state: DictTensor, observation: DictTensor, agent_info: DictTensor) -> Any:
+        random, _ = self.random({}, observation, {})
+        output, state = self.agent(state, observation, agent_info)
+        keys = (key for key in random if key.partition("/")[0] == "action")
+        return {k: per_row(agent_info["random"], random[k], output[k]) for k in keys}, state
+
+
+class _NoFeatures(nn.Module):
+    size = 1
+
+    def __init__(self, observation_space: object) -> None:
+        super().__init__()
+
+    def forward(self, observation: Mapping[str, Tensor]) -> Tensor:
+        return torch.zeros_like(observation["reward"], dtype=torch.float32)[:, None]
