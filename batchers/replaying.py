@@ -1,6 +1,9 @@
 """Runs an agent again over a batch, this time with gradients."""
 
+import contextlib
+import weakref
 from collections.abc import Mapping
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,6 +16,20 @@ from .pieces import pieces_of
 from .validation import whole_number
 
 Tensors = dict[str, Tensor]
+
+
+class Tracker(Protocol):
+    """Tells the changes that the caller makes to an agent from those of its own `forward`."""
+
+    def tracks(self, agent: Agent) -> bool:
+        """Whether a call of `agent` concerns it."""
+
+    def forward_runs(self) -> contextlib.AbstractContextManager[None]:
+        """A block in which only `forward` changes the agent."""
+
+
+# One for each open batcher, by its `id`.
+trackers: weakref.WeakValueDictionary[int, Tracker] = weakref.WeakValueDictionary()
 
 
 def replay(
@@ -36,6 +53,16 @@ def replay(
     """
     _check_batch(trajectories, bootstrap)
     burn_in = min(whole_number("burn_in", burn_in, 0), trajectories.n_timesteps())
+    with contextlib.ExitStack() as stack:
+        for reference in [] if torch.compiler.is_compiling() else trackers.valuerefs():
+            if (tracker := reference()) and tracker.tracks(agent):
+                stack.enter_context(tracker.forward_runs())
+        return _replay(agent, trajectories, bootstrap, burn_in)
+
+
+def _replay(
+    agent: Agent, trajectories: TemporalDictTensor, bootstrap: bool, burn_in: int
+) -> TemporalDictTensor:
     agent_info = trajectories.info.strip_prefix("agent_info/")
     state = initial = dict(agent.initial_state(agent_info.clone(), trajectories.n_elems()))
     if initial:

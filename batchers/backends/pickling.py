@@ -14,9 +14,10 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from ..worker.bytecode import is_local
 from ..worker.generators import seed_global_generators
 from ..worker.messages import Failure, Setup
-from ..worker.sources import is_local
+from ..worker.sources import Sources
 from ..worker.weights import unsendable
 
 
@@ -28,7 +29,7 @@ def pickle_setup(setup: Setup, elsewhere: bool = False) -> bytes:
     """
     dumps = functools.partial(_dumps, elsewhere=elsewhere)
     try:
-        return pickle.dumps(torch.get_default_dtype()) + dumps(setup)
+        return pickle.dumps((torch.get_default_dtype(), Sources(setup.agent))) + dumps(setup)
     except Exception:
         for name, part in (("agent", setup.agent), ("env", setup.make_env.source)):
             try:
@@ -43,14 +44,16 @@ def own_part(setup: Setup) -> dict[str, Any]:
     return {"worker": setup.worker, "envs": setup.envs, "seed": setup.seed}
 
 
-def load_setup(common: bytes, own: dict[str, Any]) -> Setup:
+def load_setup(common: bytes, own: dict[str, Any]) -> tuple[Setup, Sources]:
     """Put the two parts together, and set up this whole process for their worker."""
     file = io.BytesIO(common)
-    torch.set_default_dtype(pickle.load(file))
-    setup: Setup = dataclasses.replace(pickle.load(file), **own)
+    dtype, sources = pickle.load(file)
+    torch.set_default_dtype(dtype)
+    with sources.adopted():
+        setup: Setup = dataclasses.replace(pickle.load(file), **own)
     torch.set_num_threads(setup.n_threads)
     seed_global_generators(setup.seed, setup.device)
-    return setup
+    return setup, sources
 
 
 def load_failure() -> Failure:

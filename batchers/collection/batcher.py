@@ -118,6 +118,7 @@ class Batcher:
             ready = self._dispatcher.start()
             self.observation_space, self.action_space = ready.spaces
             self._n_players = ready.n_players
+            self._updates.watch_environments(ready.env_classes)
             self._notices = Notices(keys, ready)
         except BaseException:
             self._finalizer()
@@ -173,8 +174,15 @@ class Batcher:
         del dispatcher.pending[0]
         return batch
 
-    def update(self, state_dict: Mapping[str, Tensor]) -> None:
-        """Copy weights and buffers for later requests. Pending requests keep the ones they had."""
+    def update(self, state_dict: Agent | Mapping[str, Tensor]) -> None:
+        """Copy the agent for later requests. Pending requests keep the one they had.
+
+        That is its weights and buffers, and the numbers, flags and arrays that you have changed on
+        it. With a `state_dict`, those come from the agent that the batcher was made with.
+
+        Raises:
+            ValueError: for any other change, which the workers could not follow. Nothing is copied.
+        """
         self._open().update(self._updates.tensors(state_dict))
 
     @property

@@ -31,7 +31,7 @@ from ..worker.messages import (
     Setup,
     WorkerError,
 )
-from ..worker.sources import differences
+from ..worker.weights import WeightMemory
 
 START_LIMIT = 600.0  # seconds for the workers to make their environments
 PATIENCE = 60.0  # seconds of waiting without a timeout, before a warning
@@ -63,7 +63,7 @@ class Dispatcher:
         self._restarts, self._warned = 0, False
         self._ids = itertools.count()
         self._latest = 0  # the weight memory that the last `update` wrote
-        self._state_dicts: dict[int, dict[str, Tensor]] = {}
+        self._memories: dict[int, WeightMemory] = {}
         self.running: dict[int, list[int]] = {}  # from each worker's last reply
         self.attributes: dict[str, list[bytes]] = {}  # each worker's last `set_attr` of a name
         self.environments: list[dict[str, Any]] = []  # each worker's, as last saved or loaded
@@ -99,7 +99,7 @@ class Dispatcher:
         if first.compile:
             self._compiler.n_rows *= max(ready[0].n_players, 1)
         notices = [notice for message in ready.values() for notice in message.notices]
-        return ready[0]._replace(notices=[*notices, *differences(ready[0].sources)])
+        return ready[0]._replace(notices=notices)
 
     @torch.inference_mode()
     def update(self, state_dict: Mapping[str, Tensor]) -> None:
@@ -107,11 +107,9 @@ class Dispatcher:
         layout = self._setups[0].weight_layout
         taken = {self._latest, *(r.weights for job in self.pending for r in job.requests.values())}
         free = min(set(range(len(self.backend.weights))) - taken)
-        if free not in self._state_dicts:
-            self._state_dicts[free] = layout.views(self.backend.weights[free].view(layout.size))
-        places = self._state_dicts[free]
-        for name, tensor in state_dict.items():
-            places[name].copy_(tensor)
+        if free not in self._memories:
+            self._memories[free] = WeightMemory(layout, self.backend.weights[free])
+        self._memories[free].write(state_dict)
         self._latest, self.policy_version = free, self.policy_version + 1
 
     def submit(self, job: Job) -> None:

@@ -11,7 +11,6 @@ from ..data.schema import Schema
 from ..environments.infos import Missing
 from ..environments.making import EnvMaker, Spaces
 from .graph import Graph, Groups, Signature
-from .sources import Fingerprints
 from .weights import WeightLayout
 
 
@@ -119,7 +118,7 @@ class Ready(NamedTuple):
     spaces: Spaces
     n_players: int  # in each game, or 0 if its environments are no games
     notices: list[str]
-    sources: Fingerprints  # of the modules that it has imported for itself
+    env_classes: list[tuple[str, str]]  # by module and name, if it has imported them for itself
 
 
 class Failure(NamedTuple):

@@ -1,98 +1,354 @@
-"""Tells whether a worker's import of a module has given it what the caller has.
+"""Makes the user's modules in a worker process what they are in the caller, or refuses to play.
 
-A worker imports afresh. So it would miss `my_env.SCALE = 5`, and see a file that was edited after
-the caller had imported it.
+A worker imports afresh. So it would miss `my_env.SCALE = 5`, have its own `START = time.time()`,
+and run a file that was edited after the caller had imported it. Plain values are therefore sent
+along, and set as each module is imported. Code cannot be, so it is compared.
 """
 
+import contextlib
+import dataclasses
+import enum
+import functools
 import hashlib
-import site
+import importlib.abc
+import inspect
+import numbers
+import os
+import pickle
 import sys
-import sysconfig
 import types
-from collections.abc import Iterable, Iterator
-from importlib.machinery import SourceFileLoader
-from pathlib import Path
-from typing import Any
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import PurePath
+from typing import Any, Literal, NamedTuple
 
+import cloudpickle
+import gymnasium as gym
 import numpy as np
+import torch
+from torch import Tensor, nn
 
-Fingerprints = dict[str, dict[str, str]]  # by module, and by a name in it
+from .bytecode import functions_in, is_local, is_users, names_in
+from .snapshot import (
+    MISSING,
+    NAMESPACES,
+    Path,
+    bytes_of,
+    closure_of,
+    dotted,
+    get,
+    is_array,
+    members,
+    put,
+)
+
+LARGEST = 2**24  # the bytes of a value that is sent. A larger one is compared
+_PROCESS = uuid.uuid4()
+_SCALARS = {types.NoneType, bool, int, float, str, bytes}
 
 
-def is_local(module: types.ModuleType) -> bool:
-    """Whether `module` is a Python file outside the standard library and the installed packages."""
-    file = vars(module).get("__file__")
-    return isinstance(file, str) and file.endswith(".py") and not file.startswith(_INSTALLED)
+class Entry(NamedTuple):
+    """What the caller has at one path in a module."""
+
+    kind: Literal["value", "large", "code", "object"]
+    fingerprint: Any
+    pickled: bytes = b""  # of a value
+    identity: int = 0  # the `id` of a mutable value, so that two names for one list remain so
 
 
-def fingerprints(parts: Iterable[object]) -> Fingerprints:
-    """Those of the user's own modules, and of the modules that define the classes of `parts`."""
-    defining = {type(part).__module__ for part in parts}
-    return {
-        name: dict(_contents(module, name))
-        for name, module in list(sys.modules.items())
-        if name.partition(".")[0] not in ("__main__", "batchers", "torch")
-        and isinstance(module, types.ModuleType)
-        and (name in defining or is_local(module))
-    }
+class Sources(importlib.abc.MetaPathFinder):
+    """The caller's modules: the user's own, and those that define `agent` or any environment."""
 
+    def __init__(self, agent: nn.Module) -> None:
+        classes = [*map(type, agent.modules()), *_subclasses(gym.Env)]
+        defining = {kind.__module__ for kind in classes}
+        self._process = _PROCESS
+        self._files: dict[str, Any] = {}
+        self._entries: dict[str, dict[Path, Entry]] = {}
+        for name, module in list(sys.modules.items()):
+            is_module = isinstance(module, types.ModuleType) and name == vars(module).get(
+                "__name__"
+            )
+            if is_module and not _is_framework(name) and (name in defining or is_local(module)):
+                self._entries[name] = dict(_entries(module, (), name, set()))
+                self._files[name] = vars(module).get("__file__")
+        self._values: dict[int, Any] = {}  # in a worker: by the caller's `id`
+        self._started, self._depth, self._unchecked = False, 0, list[str]()
 
-def differences(theirs: Fingerprints) -> Iterator[str]:
-    """A sentence for each module that this process has in another state than a worker."""
-    for name, contents in theirs.items():
-        ours = dict(_contents(sys.modules[name], name)) if name in sys.modules else {}
-        if differing := [key for key, value in ours.items() if contents.get(key, value) != value]:
-            yield (
-                f"The workers have imported {name} afresh, and their {', '.join(differing[:5])} "
-                "differs from this program's, so they may not play what n_workers=0 would. If you "
-                "changed it while running, pass the value as an argument of the environment or the "
-                "agent. If you edited the file, restart this program or reload the module."
+    @contextlib.contextmanager
+    def adopted(self) -> Iterator[None]:
+        """In a worker: a block that imports. From here on, modules get the caller's values."""
+        if self._process == _PROCESS:
+            self._entries = {}  # these are the caller's own modules
+        else:
+            sys.meta_path.insert(0, self)
+        for name in self._imported():
+            self._set_values(name)
+        yield
+        for name in self._imported():  # again, since one module's import may change another
+            self._set_values(name)
+
+    def require_same_code(self) -> None:
+        """In a worker: raise `ValueError` for a module that differs, now or at its later import."""
+        self._started = True
+        for name in self._imported():
+            self._compare(name)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
+    ) -> ModuleSpec | None:
+        """Python calls this for each import. It has `_execute` run the caller's modules."""
+        for finder in sys.meta_path if name in self._entries else ():
+            if finder is not self and (spec := finder.find_spec(name, path, target)):
+                if isinstance(loader := spec.loader, SourceFileLoader):
+                    vars(loader)["exec_module"] = functools.partial(self._execute, loader)
+                return spec
+        return None
+
+    def _execute(self, loader: SourceFileLoader, module: types.ModuleType) -> None:
+        del loader.exec_module
+        self._depth += 1
+        try:
+            loader.exec_module(module)
+        finally:
+            self._depth -= 1
+        with contextlib.suppress(AttributeError, ImportError):  # a value's class is being imported
+            self._set_values(loader.name)
+        self._unchecked.append(loader.name)
+        while self._unchecked and not self._depth:
+            self._set_values(name := self._unchecked.pop())
+            if self._started:
+                self._compare(name)
+
+    def _imported(self) -> list[str]:
+        return [name for name in self._entries if name in sys.modules]
+
+    def _set_values(self, name: str) -> None:
+        module, entries = sys.modules[name], self._entries[name]
+        moved = vars(module).get("__file__") != self._files[name]
+        skipped: set[Path] = {(flag,) for flag in _once_flags(module)}
+        for path, entry in entries.items():
+            own = get(module, path)
+            if path in skipped or path[:-1] in skipped:
+                skipped.add(path)
+            elif entry.kind != "value":
+                if entry.kind == "large" or not _same_kind(entry, own):
+                    skipped.add(path)
+            elif not (moved and _exists(own) and not _exists(pickle.loads(entry.pickled))):
+                self._set_value(module, path, entry, own)  # unless it is a path on another machine
+
+    def _set_value(self, module: types.ModuleType, path: Path, entry: Entry, own: Any) -> None:
+        value = self._values.get(entry.identity, own) if entry.identity else own
+        if _fingerprint(value) != entry.fingerprint:
+            value = pickle.loads(entry.pickled)
+        self._values[entry.identity] = value
+        if value is not own:
+            put(module, path, value)
+
+    def _compare(self, name: str) -> None:
+        module = sys.modules[name]
+        entries, written = self._entries[name], set[str]()
+        for code in _code_of(module):
+            written |= names_in(code).shared
+        differing = []
+        for path, entry in entries.items():
+            own = get(module, path)
+            if entry.kind == "value" or any(path[:end] in differing for end in range(len(path))):
+                continue
+            if own is MISSING and not isinstance(get(module, path[:-1]), type):
+                continue  # no code here can be using it
+            if path[0] in written and (entry.kind != "code" or len(path) > 1):
+                continue  # a cache or a registry, which each process fills for itself
+            if not _matches(entry, own):
+                differing.append(path)
+        if differing:
+            raise ValueError(
+                f"The module {name} is not in the workers what it is in this program: "
+                f"{', '.join(map(dotted, differing[:5]))} differs. Workers import a module afresh, "
+                f"and are sent only its plain values, of up to {LARGEST >> 20} MB each. If you "
+                "edited the file, restart this program, or reload the module and make the agent "
+                "anew. If you replaced a function or an object while running, do that inside the "
+                "env function, or pass it as an argument of the environment or the agent."
             )
 
 
-_INSTALLED = tuple(
-    str(Path(folder))
-    for folder in (
-        sysconfig.get_path("stdlib"),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-    )
-)
+def _is_framework(name: str) -> bool:
+    package = name.partition(".")[0]
+    if package == "gymnasium":
+        return not name.startswith("gymnasium.envs.") or name.endswith(".registration")
+    return package in ("__main__", "batchers", "torch")
 
 
-def _contents(owner: Any, module: str, prefix: str = "") -> Iterator[tuple[str, str]]:
-    """A hash of each plain value and of each function's code, in a module and in its classes."""
-    for name, value in list(vars(owner).items()):
-        if isinstance(value, staticmethod | classmethod):
-            value = value.__func__
-        if isinstance(value, type):
-            if not prefix and value.__module__ == module:
-                yield from _contents(value, module, f"{name}.")
+def _subclasses(kind: type) -> Iterator[type]:
+    for subclass in type.__subclasses__(kind):
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def _entries(holder: Any, path: Path, module: str, seen: set[int]) -> Iterator[tuple[Path, Entry]]:
+    seen.add(id(holder))
+    for key, value in _members(holder, module).items():
+        if isinstance(value, types.ModuleType):
             continue
-        if isinstance(value, types.FunctionType):
-            telling = _as_written(vars(sys.modules[module])) and _as_written(value.__globals__)
-        else:
-            telling = not name.startswith("__")
-        if telling and (words := _words(value)) is not None:
-            yield prefix + name, hashlib.sha256(words.encode(errors="replace")).hexdigest()[:16]
+        entry = _entry(value)
+        yield (*path, key), entry
+        if entry.kind in ("code", "object") and id(value) not in seen and len(path) < 12:
+            yield from _entries(value, (*path, key), module, seen)
+
+
+def _entry(value: Any) -> Entry:
+    if (fingerprint := _fingerprint(value)) is None:
+        return Entry("code" if _is_code(value) else "object", _description(value))
+    if fingerprint[1] > LARGEST:
+        return Entry("large", fingerprint)
+    sent = value.detach().cpu() if isinstance(value, Tensor) else value
+    is_mutable = type(value).__hash__ is None
+    return Entry("value", fingerprint, cloudpickle.dumps(sent), id(value) if is_mutable else 0)
+
+
+def _members(value: Any, module: str) -> dict[Any, Any]:
+    """What `value` holds, as far as it belongs to `module`."""
+    if isinstance(value, types.ModuleType | type):
+        if isinstance(value, type) and value.__module__ != module:
+            return {}
+        return {
+            name: part
+            for name, part in list(vars(value).items())
+            if not (name.startswith("_") and name.endswith("_")) or inspect.isfunction(part)
+        }
+    if isinstance(value, types.FunctionType):
+        if value.__module__ != module:
+            return {}
+        defaults = {"__defaults__": value.__defaults__, "__kwdefaults__": value.__kwdefaults__}
+        return closure_of(value) | {name: part for name, part in defaults.items() if part}
+    if isinstance(value, staticmethod | classmethod):
+        return {"__func__": value.__func__}
+    if isinstance(value, functools.partial):
+        return {"func": value.func, "args": value.args, "keywords": value.keywords}
+    if isinstance(value, (list, tuple, dict, nn.Module, *NAMESPACES)) or is_users(
+        type(value).__module__
+    ):
+        return members(value) or {}
+    return {}
+
+
+def _is_code(value: Any) -> bool:
+    wrapped = next(functions_in(value), None)
+    return wrapped is not None or inspect.isroutine(value) or isinstance(value, type | np.ufunc)
+
+
+def _description(value: Any) -> list[tuple[Any, str | None]]:
+    """The name of each function or class that `value` is made of, with a hash of its code."""
+    if functions := list(functions_in(value)):
+        return [
+            (f.__code__.co_qualname, _code_hash(f.__code__) if _as_written(f.__globals__) else None)
+            for f in functions
+        ]
+    if isinstance(value, type):
+        methods = sorted(name for name, part in vars(value).items() if inspect.isfunction(part))
+        return [(([kind.__qualname__ for kind in value.__mro__], methods), None)]
+    if isinstance(value, list | tuple):
+        return [(len(value), None)]
+    return [(getattr(value, "__name__", "") if _is_code(value) else type(value).__qualname__, None)]
+
+
+def _same_kind(entry: Entry, own: Any) -> bool:
+    """Whether the values within `entry` have their places in `own`."""
+    return [name for name, _ in _description(own)] == [name for name, _ in entry.fingerprint]
+
+
+def _matches(entry: Entry, own: Any) -> bool:
+    if entry.kind == "large":
+        return bool(_fingerprint(own) == entry.fingerprint)
+    ours = _description(own)
+    return len(ours) == len(entry.fingerprint) and all(
+        name == other_name and (code == other_code or None in (code, other_code))
+        for (name, code), (other_name, other_code) in zip(ours, entry.fingerprint, strict=True)
+    )
 
 
 def _as_written(namespace: dict[str, Any]) -> bool:
     """Whether a module's code is that of its file. An import hook, such as pytest's, changes it."""
-    return isinstance(namespace.get("__loader__"), SourceFileLoader | None)
+    return isinstance(namespace.get("__loader__"), SourceFileLoader | type | None)
 
 
-def _words(value: Any, depth: int = 0) -> str | None:
-    """`value` as text that is the same in every process, or `None` if there is no such text."""
-    if value is None or isinstance(value, bool | int | float | str | bytes | np.generic):
-        return repr(value)
-    if isinstance(value, np.ndarray) and value.dtype != object:
-        return hashlib.sha256(value.tobytes()).hexdigest()
-    if isinstance(value, types.FunctionType):
-        return _words((value.__code__, value.__defaults__), depth)
-    if isinstance(value, types.CodeType):
-        return _words((value.co_code, value.co_names, value.co_consts), depth)
-    if isinstance(value, list | tuple | dict) and depth < 8:
-        parts = list(value.items() if isinstance(value, dict) else value)[:10_000]
-        return str([_words(part, depth + 1) for part in parts])
-    return None
+@functools.lru_cache(4096)
+def _code_hash(code: types.CodeType) -> str:
+    constants = [
+        _code_hash(part) if isinstance(part, types.CodeType) else _fingerprint(part)
+        for part in code.co_consts
+    ]
+    words = repr((code.co_code, code.co_names, code.co_varnames, constants))
+    return hashlib.sha256(words.encode()).hexdigest()[:16]
+
+
+def _once_flags(module: types.ModuleType) -> Iterator[str]:
+    """The flags as in `if not ready: start(); ready = True`, which speak of one process only."""
+    for code in _code_of(module):
+        if any(constant is True for constant in code.co_consts):
+            names = names_in(code)
+            flags = names.variables & names.shared
+            yield from (name for name in flags if isinstance(vars(module).get(name), bool))
+
+
+def _code_of(module: types.ModuleType) -> Iterator[types.CodeType]:
+    """The code of each function and method that `module` defines."""
+    for value in list(vars(module).values()):
+        is_own_class = isinstance(value, type) and value.__module__ == module.__name__
+        for part in list(vars(value).values()) if is_own_class else [value]:
+            for function in functions_in(part):
+                if function.__globals__ is vars(module):
+                    yield function.__code__
+
+
+def _exists(value: Any) -> bool:
+    return isinstance(value, str | PurePath) and os.path.isabs(value) and os.path.exists(value)
+
+
+def _fingerprint(value: Any) -> tuple[bytes, int] | None:
+    """A hash that is the same in every process, and a size. `None` unless `value` is plain."""
+    digest, size = hashlib.sha256(), 0
+    try:
+        for piece in _pieces(value, 0):
+            digest.update(piece)
+            size += len(piece)
+    except TypeError:
+        return None
+    return digest.digest()[:16], size
+
+
+def _pieces(value: Any, depth: int) -> Iterator[Any]:
+    """The bytes of a plain value. Raises `TypeError` at any other."""
+    simple = numbers.Number | np.generic | enum.Enum | PurePath | range | torch.dtype | torch.device
+    if type(value) in _SCALARS or isinstance(value, simple | np.dtype):
+        yield ascii(value).encode()
+        return
+    yield type(value).__qualname__.encode()
+    parts: Iterable[Any]
+    if is_array(value):
+        yield f"{value.dtype}{value.shape}".encode()
+        yield bytes_of(value)
+        return
+    if isinstance(value, list | tuple):
+        parts = value
+    elif isinstance(value, set | frozenset):
+        parts = sorted(value, key=repr)
+    elif isinstance(value, dict):
+        parts = list(value), list(value.values())
+    elif isinstance(value, gym.Space):
+        parts = [{k: v for k, v in vars(value).items() if k != "_np_random"}]
+    elif isinstance(value, NAMESPACES) or (
+        dataclasses.is_dataclass(type(value)) and is_users(type(value).__module__)
+    ):
+        parts = [members(value)]
+    else:
+        raise TypeError
+    if set(map(type, parts)) <= _SCALARS:
+        yield ascii(list(parts)).encode()
+    elif depth > 16:
+        raise TypeError
+    else:
+        for part in parts:
+            yield from _pieces(part, depth + 1)
+            yield b","

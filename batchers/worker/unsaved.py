@@ -1,217 +1,199 @@
-"""What an agent holds outside its `state_dict`, which would go stale in the workers unnoticed.
+"""What an agent holds outside its `state_dict`: numbers, flags, arrays and unregistered tensors.
 
-That is a buffer with `persistent=False`, a tensor as a plain attribute, a view such as
-`weight.t()`, a layer in a plain list, or any of those in a closure or in an object of the user's.
-`update` takes them along.
+`ChangeTracker` finds what the caller has changed, and `ChangeLoader` repeats it in a worker.
 """
 
 import contextlib
-import copy
-import functools
-import inspect
-import operator
-import sys
-import types
-from collections.abc import Callable, Iterator, Mapping
+import pickle
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .sources import is_local
-
-_TORCHS_OWN = set(vars(nn.Module()))
-_LONGEST = 256  # a longer list or dict holds data, not layers
-
-Getter = Callable[[], Any]
+from .bytecode import Usage
+from .snapshot import MISSING, Part, Path, Snapshot, View, alike, dotted, get, put
 
 
-class View(NamedTuple):
-    """Where a tensor lies within the weight `name`."""
+class Change(NamedTuple):
+    """The latest value at one path. Updates that changed something are counted from 1."""
 
-    name: str
-    size: tuple[int, ...]
-    stride: tuple[int, ...]
-    offset: int
-
-    def of(self, weights: Mapping[str, Tensor]) -> Tensor:
-        """The same view of these `weights`."""
-        base = weights[self.name]
-        return base.as_strided(self.size, self.stride, int(base.storage_offset()) + self.offset)
+    update: int  # which brought this value
+    by_caller: int  # the last one in which the caller changed it, and not the agent's `forward`
+    pickled: bytes
 
 
-class Unsaved:
-    """The caller's side: what its agent held when the batcher was made, and what has changed.
+class ChangeTracker:
+    """The caller's side: what has changed in its agent since the batcher was made.
+
+    The agent's own `forward` changes things too, when the learner calls it: it counts, fills a
+    cache or keeps its last output. Each worker's copy does the same for itself, so such a change is
+    never refused. It is known by having happened within `replay`, or else from the bytecode.
 
     Attributes:
         views: by path, the tensors that are views of a weight. A worker remakes them.
-        tensors: by path, the others, as they were when last sent.
+        usage: what the agent's `forward` reads and writes.
     """
+
+    def __init__(self, agent: nn.Module, compiled: bool) -> None:
+        self._agent, self._compiled = agent, compiled
+        self._scratch: set[Path] = set()  # where `forward` keeps things of changing shape
+        self._sent = self._latest = self._take(agent)
+        self._replayed: dict[Path, Part | None] = {}  # as `replay` has left them, since `_sent`
+        self._changes: dict[Path, Change] = {}
+        self._encoded, self._count = torch.zeros(0, dtype=torch.uint8), 0
+        parts = self._sent.parts
+        self.views = {path: p.form for path, p in parts.items() if isinstance(p.form, View)}
+        values = [part.value for part in parts.values() if part.content is None]
+        self.usage = Usage(values, ["forward", "forward_sequence", "initial_state"])
+        self._modules = set(map(id, agent.modules()))
+        # A graph reads parameters and buffers where they lie, and has all else built in.
+        self._registered = {name for name, _ in agent.named_buffers(remove_duplicate=False)}
+        self._registered |= {name for name, _ in agent.named_parameters(remove_duplicate=False)}
+
+    def encode(self, agent: nn.Module | None) -> Tensor:
+        """All changes so far as bytes, with those in `agent`, by default the first one.
+
+        Raises:
+            ValueError: for a change that the workers could not follow. Nothing is recorded then.
+        """
+        if self._compiled:
+            for path in self.views:
+                self._require_graph_input(path)
+        now = self._look(self._agent if agent is None else agent)
+        if now is self._sent:
+            return self._encoded
+        scratch, carried = set(self._scratch), {}
+        for path in now.changes_since(self._sent):
+            if any(path[:end] in scratch for end in range(1, len(path))):
+                continue
+            old, new = self._sent.parts.get(path), now.parts.get(path)
+            replayed = path in self._replayed and alike(self._replayed[path], new)
+            own = replayed or not self.usage.written.isdisjoint(path)
+            if new is None and get(now.root, path) is not MISSING:
+                continue  # it has become an optimizer, or the like
+            if (
+                new
+                and new.content is not None
+                and (path in scratch or (old and old.form == new.form))
+            ):
+                computed = isinstance(new.value, Tensor) and not new.value.is_leaf
+                if self._compiled and own and new.value is not None:
+                    unread = self.usage.read.isdisjoint(path)
+                    if computed or unread or path in scratch or (old and old.value is None):
+                        continue  # a result that it keeps, or a cache, which the graph has too
+                if self._compiled:
+                    self._require_graph_input(path)
+                carried[path] = new.value, replayed or (own and computed)
+            elif own or path in scratch:
+                scratch.add(path)
+            else:
+                raise ValueError(_refusal(path, old, new))
+        if carried:
+            self._record(carried)
+        self._scratch, self._sent, self._replayed = scratch, now, {}
+        return self._encoded
+
+    def tracks(self, agent: nn.Module) -> bool:
+        """Whether a call of `agent` may change the agent that is tracked: they share a module."""
+        return agent is self._latest.root or not self._modules.isdisjoint(
+            map(id, (agent, *agent.children()))
+        )
+
+    @contextlib.contextmanager
+    def forward_runs(self) -> Iterator[None]:
+        """A block in which only the agent's `forward` changes it."""
+        before = self._look(self._latest.root)
+        try:
+            yield
+        finally:
+            after = self._look(before.root)
+            for path in after.changes_since(before) if after is not before else ():
+                known = self._replayed.get(path, self._sent.parts.get(path))
+                if alike(known, before.parts.get(path)):  # or the caller has changed it first
+                    self._replayed[path] = after.parts.get(path)
+
+    def _look(self, agent: nn.Module) -> Snapshot:
+        if agent is not self._latest.root or not self._latest.is_current():
+            self._latest = self._take(agent)
+        return self._latest
+
+    def _take(self, agent: nn.Module) -> Snapshot:
+        return Snapshot(agent, agent.state_dict(keep_vars=True), self._scratch)
+
+    def _require_graph_input(self, path: Path) -> None:
+        if dotted(path) not in self._registered:
+            raise ValueError(
+                f'The agent\'s "{dotted(path)}" changes, but is no parameter or buffer, so a '
+                "compiled graph would keep its first value. Give it as agent_info, register it "
+                "with register_buffer, keep layers in an nn.ModuleList, or leave compile=True out."
+            )
+
+    def _record(self, carried: dict[Path, tuple[Any, bool]]) -> None:
+        self._count += 1
+        for path, (value, by_forward) in carried.items():
+            if isinstance(value, Tensor):
+                value = value.detach().to("cpu", copy=True)
+            earlier = self._changes[path].by_caller if path in self._changes else 0
+            by_caller = earlier if by_forward else self._count
+            self._changes[path] = Change(self._count, by_caller, cloudpickle.dumps(value))
+        encoded = bytearray(cloudpickle.dumps(self._changes))
+        self._encoded = torch.from_numpy(np.frombuffer(encoded, np.uint8))
+
+
+class ChangeLoader:
+    """A worker's side: makes each change once, so that `forward` can go on from it."""
 
     def __init__(self, agent: nn.Module) -> None:
-        weights = agent.state_dict(keep_vars=True)
-        saved = set(map(id, weights.values()))
-        self.views: dict[str, View] = {}
-        self.tensors: dict[str, Tensor] = {}
-        self._getters: dict[str, Getter] = {}
-        self._values: dict[str, Any] = {}
-        for path, get in parts_of(agent):
-            value = get()
-            if isinstance(value, float | bool | str | np.ndarray):
-                self._getters[path], self._values[path] = get, copy.copy(value)
-            elif not _is_plain_tensor(value) or id(value) in saved:
+        self._agent, self._updates = agent, dict[Path, int]()
+        parts = Snapshot(agent, agent.state_dict(keep_vars=True)).parts
+        # A hash of each value as the caller gave it.
+        self._given = {path: hash(part.content) for path, part in parts.items()}
+
+    def __call__(self, encoded: Tensor) -> None:
+        changes: dict[Path, Change] = pickle.loads(encoded.numpy().data) if len(encoded) else {}
+        for path, change in changes.items():
+            last, self._updates[path] = self._updates.get(path, 0), change.update
+            if change.update <= last or get(self._agent, path[:-1]) is MISSING:
                 continue
-            elif view := _as_view(value, weights):
-                self.views[path] = view
-            elif value.is_leaf:  # one with a history is a result that forward has left behind
-                self._getters[path], self.tensors[path] = get, value.detach().clone()
-        for path, tensor in _globals_of(agent):  # which workers in this process share with it
-            if id(tensor) not in saved:
-                self._getters[path], self._values[path] = tensor.detach, tensor.detach().clone()
+            # What the learner's `forward` has changed, such as a running mean in train mode, is
+            # taken unless this worker's `forward` changes it too, as it would a step counter.
+            if change.by_caller > last or self._hash(path) == self._given.get(path):
+                put(self._agent, path, pickle.loads(change.pickled))
+                self._given[path] = self._hash(path)
 
-    def changes(self) -> tuple[list[str], list[str]]:
-        """The paths of the `tensors` that have new values, and of changes that cannot be sent."""
-        changed, stale = [], []
-        for path, get in self._getters.items():
-            try:
-                value = get()
-            except (AttributeError, LookupError, ValueError):
-                continue  # it has been deleted
-            if path in self._values:
-                first = self._values[path]
-                if value is not first and _bytes_of(value) != _bytes_of(first):
-                    stale.append(path)
-            elif not _is_plain_tensor(value) or not value.is_leaf:
-                continue
-            elif value.shape != self.tensors[path].shape:
-                stale.append(path)
-            elif not _same(value, self.tensors[path]):
-                changed.append(path)
-                self.tensors[path] = value.detach().clone()
-        for path in stale:  # each is reported once
-            del self._getters[path]
-        return changed, stale
+    def _hash(self, path: Path) -> int:
+        part = Snapshot(get(self._agent, path), {}).parts.get(())
+        return hash(part and part.content)
 
 
-def parts_of(
-    value: Any, path: str = "", seen: set[int] | None = None
-) -> Iterator[tuple[str, Getter]]:
-    """Everything within `value`, each with a path and with a function that looks it up anew."""
-    seen = set() if seen is None else seen
-    if id(value) in seen:
-        return
-    seen.add(id(value))
-    for name, get in _members(value):
-        inner = f"{path}.{name}" if path else name
-        yield inner, get
-        yield from parts_of(get(), inner, seen)
+def _refusal(path: Path, old: Part | None, new: Part | None) -> str:
+    if old is None or new is None:
+        what = "is new" if old is None else "has been deleted"
+    elif (was := _described(old.value)) != (now := _described(new.value)):
+        what = f"has changed from {was} to {now}"
+    else:
+        what = (
+            "has been replaced, or has other hooks"
+            if isinstance(new.value, nn.Module)
+            else "has changed"
+        )
+    name = f'The agent\'s "{dotted(path)}"' if path else "The agent"
+    return (
+        f"{name} {what}, which the workers' copies cannot follow: update carries only numbers, "
+        "flags, and arrays and tensors of a fixed shape, that the agent had when the batcher was "
+        "made. Give what varies as agent_info, keep what the agent does not act on outside it, or "
+        "make a new batcher."
+    )
 
 
-def rebind_functions(copies: dict[int, Any]) -> None:
-    """`deepcopy` shares functions, so `lambda x: self.net(x)` would go on using the original.
-
-    This gives the objects in `copies`, the memo of a `deepcopy`, functions of their own.
-    """
-    made: dict[int, Any] = {}
-
-    def own(value: Any) -> Any:
-        if not isinstance(value, types.FunctionType):
-            holds_weights = isinstance(value, nn.Module | Tensor)
-            return copy.deepcopy(value, copies) if holds_weights else copies.get(id(value), value)
-        if id(value) not in made:
-            cells = tuple(types.CellType() for _ in value.__closure__ or ())
-            new = types.FunctionType(value.__code__, value.__globals__, value.__name__, None, cells)
-            made[id(value)] = made[id(new)] = new  # before its cells, which may refer to it
-            changed = False
-            for cell, old in zip(cells, value.__closure__ or (), strict=True):
-                with contextlib.suppress(ValueError):  # an empty cell
-                    cell.cell_contents = own(old.cell_contents)
-                    changed |= cell.cell_contents is not old.cell_contents
-            new.__defaults__ = tuple(map(own, value.__defaults__ or ())) or None
-            changed |= any(map(operator.is_not, new.__defaults__ or (), value.__defaults__ or ()))
-            new.__kwdefaults__ = value.__kwdefaults__
-            made[id(value)] = functools.update_wrapper(new, value) if changed else value
-            vars(new).pop("__wrapped__", None)
-        return made[id(value)]
-
-    done = {id(copies.get(id(copies)))}  # the memo's own list, which holds the originals
-    while fresh := [part for part in copies.values() if id(part) not in done]:
-        done.update(map(id, fresh))
-        for part in fresh:
-            holder: Any = vars(part) if isinstance(part, nn.Module) else part
-            for key in () if isinstance(part, tuple) else _keys(holder):
-                if isinstance(holder[key], types.FunctionType):
-                    holder[key] = own(holder[key])
-
-
-def _keys(container: Any) -> list[Any]:
-    if isinstance(container, dict):
-        return list(container)
-    return list(range(len(container))) if isinstance(container, list | tuple) else []
-
-
-def _members(value: Any) -> Iterator[tuple[str, Getter]]:
-    if isinstance(value, nn.Module):
-        names = [name for name in vars(value) if name not in _TORCHS_OWN]
-        for named in (value.named_parameters, value.named_buffers):
-            names += [name for name, _ in named(recurse=False)]
-        for name in (*names, *(name for name, _ in value.named_children())):
-            yield name, functools.partial(getattr, value, name)
-    elif isinstance(value, list | tuple | dict) and len(value) <= _LONGEST:
-        for key in _keys(value):
-            yield str(key), functools.partial(operator.getitem, value, key)
-    elif isinstance(value, types.SimpleNamespace) or _is_users(type(value)):
-        for name in list(getattr(value, "__dict__", ())):
-            yield name, functools.partial(getattr, value, name)
-    elif isinstance(value, types.FunctionType):
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # an empty cell
-                if isinstance(cell.cell_contents, nn.Module | Tensor):
-                    yield name, functools.partial(getattr, cell, "cell_contents")
-
-
-def _globals_of(agent: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """The tensors of the global variables that the user's `forward` methods name."""
-    for kind in {type(module) for module in agent.modules() if _is_users(type(module))}:
-        forward = inspect.unwrap(kind.forward)
-        for name in forward.__code__.co_names if inspect.isfunction(forward) else ():
-            value = forward.__globals__.get(name)
-            tensors = (
-                value.state_dict(keep_vars=True) if isinstance(value, nn.Module) else {"": value}
-            )
-            yield from (
-                (f"{name}.{k}".rstrip("."), v) for k, v in tensors.items() if _is_plain_tensor(v)
-            )
-
-
-def _is_users(kind: type) -> bool:
-    """Whether a class is from a script, a notebook or a file of the user's."""
-    module = sys.modules.get(kind.__module__)
-    ours = kind.__module__.partition(".")[0] == "batchers"
-    return not ours and (module is None or kind.__module__ == "__main__" or is_local(module))
-
-
-def _bytes_of(value: Any) -> bytes:
-    if isinstance(value, Tensor):
-        value = value.cpu().contiguous().view(-1).view(torch.uint8)
-    return np.asarray(value).tobytes()
-
-
-def _is_plain_tensor(value: Any) -> bool:
-    lazy = torch.nn.parameter.is_lazy(value)
-    return isinstance(value, Tensor) and not lazy and value.layout == torch.strided
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    a = a.to(b)
-    return a.equal(b) or torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
-
-
-def _as_view(tensor: Tensor, weights: Mapping[str, Any]) -> View | None:
-    for name, weight in weights.items():
-        if _is_plain_tensor(weight) and weight.is_contiguous() and weight.dtype == tensor.dtype:
-            offset = (tensor.data_ptr() - weight.data_ptr()) // weight.element_size()
-            if tensor.device == weight.device and 0 <= offset < weight.numel():
-                return View(name, tuple(tensor.shape), tensor.stride(), offset)
-    return None
+def _described(value: Any) -> str:
+    if isinstance(value, Tensor | np.ndarray):
+        return f"shape {list(value.shape)}"
+    if isinstance(value, list | tuple | set):
+        return f"length {len(value)}"
+    if value is None or isinstance(value, str | int | float):
+        return repr(value)[:60]
+    return str(getattr(value, "__name__", f"a {type(value).__name__}"))

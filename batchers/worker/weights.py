@@ -1,17 +1,24 @@
 """An agent's copy for the workers, and its weights as plain bytes."""
 
-import copy
-import itertools
-from collections.abc import Callable, Mapping
-from typing import Any
+from __future__ import annotations
 
+import copy
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..agent import Agent
 from ..data.arrays import Array
-from .unsaved import Unsaved, parts_of, rebind_functions
+from .closures import rebind_functions
+from .snapshot import Path, View, put
+from .unsaved import ChangeLoader
+
+if TYPE_CHECKING:
+    from .messages import Memory
 
 CHANGED = ".changed"  # no name in a state_dict starts with a dot
 
@@ -19,18 +26,15 @@ CHANGED = ".changed"  # no name in a state_dict starts with a dot
 class WeightLayout:
     """Where each tensor of an agent's `state_dict` lies in a run of `size` bytes.
 
-    After them come the agent's `unsaved` tensors, and under `CHANGED` a flag for each of those.
+    After them come the bytes of `CHANGED`: what the caller has changed outside the `state_dict`.
+    Their number varies, and is written at the start.
     """
 
-    def __init__(self, agent: Agent, unsaved: Unsaved) -> None:
-        self.size = 64
-        self.views_of_weights, self.unsaved = unsaved.views, list(unsaved.tensors)
+    def __init__(self, agent: Agent, views_of_weights: dict[Path, View]) -> None:
+        self.size, self.views_of_weights = 64, views_of_weights
         self._places: dict[str, tuple[int, torch.Size, torch.dtype]] = {}
         tensors = agent.state_dict()
         self.names = set(tensors)
-        if unsaved.tensors:
-            tensors |= {f"{CHANGED}/{path}": tensor for path, tensor in unsaved.tensors.items()}
-            tensors[CHANGED] = torch.zeros(len(unsaved.tensors), dtype=torch.bool)
         for name, tensor in tensors.items():
             if not isinstance(tensor, Tensor) or torch.nn.parameter.is_lazy(tensor):
                 raise TypeError(
@@ -41,17 +45,21 @@ class WeightLayout:
             self._places[name] = (self.size, tensor.shape, tensor.dtype)
             self.size += -(-tensor.nbytes // 64) * 64
 
+    def written(self, memory: Memory) -> Array:
+        """All the bytes of the last update that was written to `memory`."""
+        return memory.view(self.size + int(memory.view(8).view(np.int64)[0]))
+
     def views(self, memory: Array) -> dict[str, Tensor]:
-        """A `state_dict` whose tensors are windows on `memory`."""
+        """A `state_dict` whose tensors are windows on `memory`, and the rest as `CHANGED`."""
         data = torch.from_numpy(memory)
-        return {
+        return {CHANGED: data[self.size :]} | {
             name: data[start : start + shape.numel() * dtype.itemsize].view(dtype).view(shape)
             for name, (start, shape, dtype) in self._places.items()
         }
 
     def check(self, state_dict: Mapping[str, Tensor]) -> None:
         """Refuse weights that are not this agent's."""
-        fix = "Give the state_dict() of an agent built like the one that the batcher was given."
+        fix = "Give an agent built like the one that the batcher was given, or its state_dict()."
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"update got a {type(state_dict).__name__}. {fix}")
         if state_dict.keys() != self.names:
@@ -71,6 +79,31 @@ class WeightLayout:
                 )
 
 
+class WeightMemory:
+    """One memory of a `layout`. The caller writes an update into it, and the workers read it."""
+
+    def __init__(self, layout: WeightLayout, memory: Memory) -> None:
+        self._layout, self._memory = layout, memory
+        self._owner: object = None  # of the bytes that `_tensors` are windows on
+        self._tensors: dict[str, Tensor] = {}
+
+    def write(self, tensors: Mapping[str, Tensor]) -> None:
+        """Copy a `state_dict`, with `CHANGED`, into the memory."""
+        self._memory.view(8).view(np.int64)[0] = len(tensors[CHANGED])
+        places = self.read()
+        for name, tensor in tensors.items():
+            places[name].copy_(tensor)
+
+    def read(self) -> dict[str, Tensor]:
+        """What was written, as windows on the memory."""
+        data = self._layout.written(self._memory)
+        if data.base is not self._owner:  # the memory is new, or has grown
+            self._owner, self._tensors = data.base, self._layout.views(data)
+        elif len(self._tensors[CHANGED]) != len(data) - self._layout.size:
+            self._tensors[CHANGED] = torch.from_numpy(data)[self._layout.size :]
+        return self._tensors
+
+
 class WeightLoader:
     """Loads checked weights into an agent.
 
@@ -81,7 +114,7 @@ class WeightLoader:
 
     def __init__(self, agent: Agent, layout: WeightLayout) -> None:
         self._agent, self._layout, names = agent, layout, agent.state_dict().keys()
-        self._parts = dict(parts_of(agent))
+        self._load_changes = ChangeLoader(agent)
         tensors = dict(agent.named_parameters()) | dict(agent.named_buffers())
         self.in_place = names <= tensors.keys() and not any(map(_loads_itself, agent.modules()))
         paths = {name: name.rpartition(".") for name in names if self.in_place}
@@ -90,6 +123,7 @@ class WeightLoader:
         ]
 
     def __call__(self, weights: Mapping[str, Tensor]) -> None:
+        self._load_changes(weights[CHANGED])
         if not self.in_place:
             self._agent.load_state_dict(
                 {k: v for k, v in weights.items() if k in self._layout.names}
@@ -98,18 +132,7 @@ class WeightLoader:
         for name, module, key in self._places:
             getattr(module, key).copy_(weights[name])
         for path, view in self._layout.views_of_weights.items():
-            self._replace(path, view.of(weights))
-        if self._layout.unsaved:  # one that the caller never changed is the worker's own to change
-            for path in itertools.compress(self._layout.unsaved, weights[CHANGED].tolist()):
-                self._replace(path, weights[f"{CHANGED}/{path}"])
-
-    def _replace(self, path: str, values: Tensor) -> None:
-        tensor = self._parts[path]()
-        if tensor.shape == values.shape and 0 not in tensor.stride():
-            tensor.copy_(values)
-        else:  # it has been expanded, or forward has left another in its place
-            with torch.inference_mode(False):
-                tensor.data = values.to(tensor.device, copy=True)
+            put(self._agent, path, view.of(weights).clone())
 
 
 def _loads_itself(module: nn.Module) -> bool:

@@ -3,11 +3,10 @@
 import functools
 import itertools
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..environments.games import Game
 from ..environments.players import GameSimulator
@@ -22,7 +21,8 @@ from .messages import Call, Failure, Memory, NeedsGraph, Order, Ready, Reply, Re
 from .rollout import Rollout
 from .seats import GameRollout
 from .slot import Slot
-from .sources import fingerprints
+from .sources import Sources
+from .weights import WeightMemory
 
 
 class Worker:
@@ -40,8 +40,7 @@ class Worker:
         kind = VectorSimulator if setup.make_env.is_vector else SingleSimulator
         self._simulator: Simulator = kind(len(setup.envs), setup.info_keys)
         self._slots = [Slot(memory, setup.n_neighbours) for memory in slots]
-        self._weights = weights
-        self._state_dicts: dict[int, dict[str, Tensor]] = {}
+        self._weights = [WeightMemory(setup.weight_layout, memory) for memory in weights]
         self._policy_version = 0
         self._paused: NeedsGraph | None = None
 
@@ -63,12 +62,15 @@ class Worker:
             self._rollout = GameRollout(setup, simulator)
         else:
             self._rollout = Rollout(setup, simulator)
-        return Ready(simulator.spaces, simulator.n_players, [], {})
+        return Ready(simulator.spaces, simulator.n_players, [], [])
 
-    def start_apart(self) -> Ready:
+    def start_apart(self, sources: Sources) -> Ready:
         """`start`, in a process other than the caller's."""
         ready = self.start()
-        return ready._replace(sources=fingerprints([self._setup.agent, self._simulator.core]))
+        sources.require_same_code()
+        classes = {type(env) for env in _environments_in(self._simulator, set())}
+        names = {(kind.__module__, kind.__qualname__) for each in classes for kind in each.__mro__}
+        return ready._replace(env_classes=sorted(names))
 
     def answer(self, order: Order) -> Reply | NeedsGraph | Result:
         """Play a request, or make a call."""
@@ -136,9 +138,19 @@ class Worker:
 
     def _load_weights(self, request: Request) -> None:
         if request.policy_version != self._policy_version:
-            if request.weights not in self._state_dicts:
-                layout = self._setup.weight_layout
-                memory = self._weights[request.weights].view(layout.size)
-                self._state_dicts[request.weights] = layout.views(memory)
-            self._rollout.policy.load(self._state_dicts[request.weights])
+            self._rollout.policy.load(self._weights[request.weights].read())
             self._policy_version = request.policy_version
+
+
+def _environments_in(holder: Any, seen: set[int]) -> Iterator[Any]:
+    """The environments and the wrappers within `holder`: all that have a `step` method."""
+    for value in getattr(holder, "__dict__", {}).values():
+        for part in value if isinstance(value, list) else [value]:
+            if (
+                hasattr(type(part), "step")
+                and hasattr(type(part), "reset")
+                and id(part) not in seen
+            ):
+                seen.add(id(part))
+                yield part
+                yield from _environments_in(part, seen)

@@ -80,12 +80,12 @@ def _serve(pipe: connection.Connection, memories: list[SharedMemory]) -> None:
     worker = None
     try:
         common, own, n_weights = pickle.loads(pipe.recv_bytes())
-        setup = load_setup(common, own)
+        setup, sources = load_setup(common, own)
         del common
         remove_openmp_marker()
         worker = Worker(setup, memories[:n_weights], memories[n_weights:])
         requests = _Requests(pipe, worker)
-        pipe.send_bytes(cloudpickle.dumps(worker.start_apart()))
+        pipe.send_bytes(cloudpickle.dumps(worker.start_apart(sources)))
         while (request := requests.take()) is not None:
             pipe.send_bytes(pickle.dumps(worker.answer(request), pickle.HIGHEST_PROTOCOL))
     except BaseException as error:

@@ -32,14 +32,14 @@ class RolloutActor:
         """Make the environments of the first of `pickles` whose modules this node can import."""
         try:
             try:
-                setup = load_setup(pickles[0], own)
+                setup, sources = load_setup(pickles[0], own)
             except ImportError:
                 if len(pickles) == 1:
                     raise
-                setup = load_setup(pickles[1], own)
+                setup, sources = load_setup(pickles[1], own)
             self._worker = Worker(setup, [self._weights], [self._slot])
             self.cancel(self._cancelled)
-            return self._worker.start_apart(), {}
+            return self._worker.start_apart(sources), {}
         except BaseException as error:
             return self._fail(error)
 

@@ -63,7 +63,7 @@ class RayBackend:
             return
         version, weights = self._stored.get(request.weights, (0, None))
         if version != request.policy_version:
-            weights = ray.put(self.weights[request.weights].view(self._weight_size))
+            weights = ray.put(self._layout.written(self.weights[request.weights]))
             self._stored[request.weights] = request.policy_version, weights
         self._expect(worker, self._actors[worker].play.remote(request, weights))
 
@@ -95,7 +95,7 @@ class RayBackend:
         with contextlib.suppress(TypeError):  # the nodes may well be able to import it all
             pickles.append(pickle_setup(setup, elsewhere=True))
         self._pickles = self._ray.put(pickles)
-        self._weight_size = setup.weight_layout.size
+        self._layout = setup.weight_layout
         remote = self._ray.remote(**self._needs, concurrency_groups={"cancel": 1})
         self._actor_class = remote(RolloutActor)
 
