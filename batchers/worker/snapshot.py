@@ -137,7 +137,7 @@ class Snapshot:
         return members(value)
 
     def _live_views(self, value: Any) -> list[Iterable[Any]]:
-        return _live_views(value)
+        return live_views(value)
 
     def _content(self, array: Array | Tensor) -> Any:
         return array.dtype, array.shape, bytes_of(array).tobytes()
@@ -328,7 +328,7 @@ def _form(value: Any) -> Any:
     return "function" if isinstance(value, types.FunctionType) else type(value).__qualname__
 
 
-def _live_views(value: Any) -> list[Iterable[Any]]:
+def live_views(value: Any) -> list[Iterable[Any]]:
     """Iterables that always give the objects which `value` holds at that moment."""
     if isinstance(value, nn.Module):
         tables = value._modules, value._parameters, value._buffers

@@ -12,7 +12,9 @@ import functools
 import hashlib
 import importlib.abc
 import inspect
+import itertools
 import numbers
+import operator
 import os
 import pickle
 import sys
@@ -33,12 +35,14 @@ from .bytecode import functions_in, is_local, is_users, names_in
 from .snapshot import (
     MISSING,
     NAMESPACES,
+    Live,
     Path,
     bytes_of,
     closure_of,
     dotted,
     get,
     is_array,
+    live_views,
     members,
     put,
 )
@@ -65,13 +69,13 @@ class Sources(importlib.abc.MetaPathFinder):
         defining = {kind.__module__ for kind in classes}
         self._process = _PROCESS
         self._files: dict[str, Any] = {}
-        self._entries: dict[str, dict[Path, Entry]] = {}
+        self._pickled: dict[str, bytes] = {}  # the entries, of which a worker needs few
         for name, module in list(sys.modules.items()):
             is_module = isinstance(module, types.ModuleType) and name == vars(module).get(
                 "__name__"
             )
             if is_module and not _is_framework(name) and (name in defining or is_local(module)):
-                self._entries[name] = dict(_entries(module, (), name, set()))
+                self._pickled[name] = _record_of(module).pickled
                 self._files[name] = vars(module).get("__file__")
         self._values: dict[int, Any] = {}  # in a worker: by the caller's `id`
         self._started, self._depth, self._unchecked = False, 0, list[str]()
@@ -80,7 +84,7 @@ class Sources(importlib.abc.MetaPathFinder):
     def adopted(self) -> Iterator[None]:
         """In a worker: a block that imports. From here on, modules get the caller's values."""
         if self._process == _PROCESS:
-            self._entries = {}  # these are the caller's own modules
+            self._pickled = {}  # these are the caller's own modules
         else:
             sys.meta_path.insert(0, self)
         for name in self._imported():
@@ -99,7 +103,7 @@ class Sources(importlib.abc.MetaPathFinder):
         self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
     ) -> ModuleSpec | None:
         """Python calls this for each import. It has `_execute` run the caller's modules."""
-        for finder in sys.meta_path if name in self._entries else ():
+        for finder in sys.meta_path if name in self._pickled else ():
             if finder is not self and (spec := finder.find_spec(name, path, target)):
                 if isinstance(loader := spec.loader, SourceFileLoader):
                     vars(loader)["exec_module"] = functools.partial(self._execute, loader)
@@ -122,10 +126,10 @@ class Sources(importlib.abc.MetaPathFinder):
                 self._compare(name)
 
     def _imported(self) -> list[str]:
-        return [name for name in self._entries if name in sys.modules]
+        return [name for name in self._pickled if name in sys.modules]
 
     def _set_values(self, name: str) -> None:
-        module, entries = sys.modules[name], self._entries[name]
+        module, entries = sys.modules[name], pickle.loads(self._pickled[name])
         moved = vars(module).get("__file__") != self._files[name]
         skipped: set[Path] = {(flag,) for flag in _once_flags(module)}
         for path, entry in entries.items():
@@ -148,7 +152,7 @@ class Sources(importlib.abc.MetaPathFinder):
 
     def _compare(self, name: str) -> None:
         module = sys.modules[name]
-        entries, written = self._entries[name], set[str]()
+        entries, written = pickle.loads(self._pickled[name]), set[str]()
         for code in _code_of(module):
             written |= names_in(code).shared
         differing = []
@@ -186,15 +190,58 @@ def _subclasses(kind: type) -> Iterator[type]:
         yield from _subclasses(subclass)
 
 
-def _entries(holder: Any, path: Path, module: str, seen: set[int]) -> Iterator[tuple[Path, Entry]]:
-    seen.add(id(holder))
-    for key, value in _members(holder, module).items():
-        if isinstance(value, types.ModuleType):
-            continue
-        entry = _entry(value)
-        yield (*path, key), entry
-        if entry.kind in ("code", "object") and id(value) not in seen and len(path) < 12:
-            yield from _entries(value, (*path, key), module, seen)
+class _Record:
+    """The entries of one module. They are kept from batcher to batcher, while it stays as it is."""
+
+    def __init__(self, module: types.ModuleType) -> None:
+        self.module, self._seen = module, set[int]()
+        self._live: list[Iterable[Any]] = []
+        self._functions: list[types.FunctionType] = []
+        self._values: list[tuple[Any, Any]] = []  # the plain ones that can change in place
+        self.pickled = pickle.dumps(dict(self._entries(module, ())))
+        self._objects = self._look()
+
+    def _entries(self, holder: Any, path: Path) -> Iterator[tuple[Path, Entry]]:
+        self._seen.add(id(holder))
+        held = _members(holder, self.module.__name__)
+        if isinstance(holder, types.ModuleType | type):
+            self._live.append(vars(holder).values())
+        elif isinstance(holder, types.FunctionType):
+            self._functions.append(holder)
+            self._live += [Live(lambda: closure_of(holder).values())] if holder.__closure__ else []
+        elif held:
+            self._live += live_views(holder)
+        for key, value in held.items():
+            if isinstance(value, types.ModuleType):
+                continue
+            entry = _entry(value)
+            yield (*path, key), entry
+            if entry.kind in ("value", "large"):
+                self._values += [] if type(value) in _SCALARS else [(value, entry.fingerprint)]
+            elif id(value) not in self._seen and len(path) < 12:
+                yield from self._entries(value, (*path, key))
+
+    def _look(self) -> list[Any]:
+        parts = map(operator.attrgetter("__code__", "__defaults__"), self._functions)
+        return list(itertools.chain(*self._live, *parts))
+
+    def is_current(self) -> bool:
+        objects = self._look()
+        return (
+            len(objects) == len(self._objects)
+            and all(map(operator.is_, objects, self._objects))
+            and all(_fingerprint(value) == fingerprint for value, fingerprint in self._values)
+        )
+
+
+_records: dict[str, _Record] = {}  # by the module's name
+
+
+def _record_of(module: types.ModuleType) -> _Record:
+    record = _records.get(module.__name__)
+    if record is None or record.module is not module or not record.is_current():
+        record = _records[module.__name__] = _Record(module)
+    return record
 
 
 def _entry(value: Any) -> Entry:

@@ -87,8 +87,8 @@ def test_an_idle_worker_does_not_poll():
 
 
 def test_an_environment_that_never_starts(monkeypatch):
-    monkeypatch.setattr(dispatcher, "START_LIMIT", 0.5)
     with nothing_left(), pytest.raises(WorkerError, match="did not start"):
+        monkeypatch.setattr(dispatcher, "START_LIMIT", 0.5)
         EpisodeBatcher(Does(), lambda: time.sleep(300), n_workers=1)
 
 

@@ -113,6 +113,14 @@ def test_workers_get_the_callers_plain_values(modules):
         assert batcher.call("evaluate", "settings.engine()") == (7,)  # it has started its own
 
 
+@pytest.mark.parametrize("change", ["settings.LEVELS[0] = 2", "settings.MIXED['size'] = 2"])
+def test_a_later_batcher_sees_a_change_in_place(modules, change):
+    batcher_of(modules.world.World).close()
+    exec(change, vars(modules))
+    with batcher_of(modules.world.World) as batcher:
+        assert batcher.call("evaluate", change.removesuffix(" = 2")) == (2,)
+
+
 def test_a_replacement_gets_the_values_of_the_start(modules):
     modules.settings.GRAVITY = 3
     with batcher_of(modules.world.World, max_restarts=1) as batcher:
@@ -157,6 +165,7 @@ def test_a_new_comment_is_harmless_and_a_module_is_compared_at_a_later_import(mo
 
 def test_a_value_too_large_to_send_is_compared(modules, monkeypatch):
     monkeypatch.setattr(sources, "LARGEST", 2000)
+    monkeypatch.setattr(sources, "_records", {})
     with pytest.raises(WorkerError, match="TABLE differs"):
         batcher_of(modules.world.World)
 
