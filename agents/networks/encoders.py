@@ -128,8 +128,10 @@ class _OneHot(nn.Module):
 
     def forward(self, frame: Tensor) -> Tensor:
         (low, high, offsets), values = self.ranges.unbind(), frame.long()
-        # A graph cannot raise. The learner, which reads the same frames, does so in its place.
-        if not torch.compiler.is_compiling() and not values.clamp(low, high).equal(values):
+        if torch.compiler.is_compiling():
+            # A graph cannot branch, but it fails on a bad index. A worker then takes the step here.
+            values = values.masked_fill(values.clamp(low, high) != values, 2**31)
+        elif not values.clamp(low, high).equal(values):
             outside = values[(values.clamp(low, high) != values).any(1)][0].squeeze().tolist()
             raise ValueError(
                 f'The observation "{self._key}" is {outside}, which is not in {self._space}. Make '

@@ -9,15 +9,18 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
-from batchers import Agent, DictTensor, flatten_space, to_onnx
+from batchers import Agent, DictTensor, SegmentBatcher, flatten_space, to_onnx
 
 from ..networks import QAgent
 from .checkpoints import replace
 from .folder import Folder
+from .generators import own_turn
 from .loading import Checkpoint, load_run
 from .task import Task
 
 State = dict[str, DictTensor]
+
+_CHECKED_STEPS = 64  # in each of two environments, on which an exported file is tried
 
 
 class Policy:
@@ -30,6 +33,7 @@ class Policy:
     def __init__(self, agent: Agent, task: Task) -> None:
         self.agent, self._example = agent.eval(), task.example[:1]
         self._spaces, self._info_keys = task.spaces, task.info_keys
+        self._is_read: dict[str, bool] = {}
 
     @torch.no_grad()
     def predict(
@@ -39,7 +43,7 @@ class Policy:
         deterministic: bool = True,
         *,
         info: Mapping[str, Any] | None = None,
-        reward: float = 0.0,
+        reward: float | None = None,
     ) -> tuple[Any, State]:
         """An action that the environment takes, and the `state` for the next call.
 
@@ -47,18 +51,21 @@ class Policy:
             observation: one, as the environment gives it under the run's wrappers.
             state: what the last call returned, or `None` at an episode's start.
             deterministic: act greedily, or else sample from the policy.
-            info: the environment's info dict, if the run has an `action_mask` or `info_keys`.
-                In a game, its `player` is the seat's index, for an encoder that reads it.
-            reward: that of the last step, for an encoder that reads it.
+            info: the environment's info dict. A run with `action_mask` or `info_keys` needs it.
+                In a game, its `player` is the seat's index, which an encoder that reads it needs.
+            reward: that of the last step, which an encoder that reads it needs.
         """
+        if reward is None and state is not None and self._reads("reward"):
+            raise ValueError(
+                "This agent reads the last reward. Pass it along: "
+                "predict(observation, state, reward=reward)."
+            )
+        given = dict(_flattened(self._spaces[0], observation, "frame"))
+        given |= self._entries(info, state is None) | {"reward": 0.0 if reward is None else reward}
         agent_info = DictTensor({"stochastic": torch.tensor([not deterministic])})
         if state is None:
             memory = DictTensor(self.agent.initial_state(agent_info, 1))
             state = {"memory": memory, "seen": self._example}
-        given = dict(_flattened(self._spaces[0], observation, "frame"))
-        given |= self._entries(info) | {"reward": reward}
-        if "player" in self._example:
-            given["player"] = (info or {}).get("player", 0)
         seen = state["seen"] | {key: self._row(key, value) for key, value in given.items()}
         output, memory = self.agent(state["memory"].clone(), seen.clone(), agent_info)
         actions = _within_bounds(self._spaces[1], output)
@@ -67,14 +74,59 @@ class Policy:
         state = {"memory": DictTensor(memory or {}), "seen": seen | after}
         return _nested(self._spaces[1], actions, "action"), state
 
-    def _entries(self, info: Mapping[str, Any] | None) -> dict[str, Any]:
-        if "action_mask" in self._info_keys and "action_mask" not in (info or {}):
+    def _entries(self, info: Mapping[str, Any] | None, is_first: bool) -> dict[str, Any]:
+        """The observation keys that come from `info`, as a batcher would fill them."""
+        names = list(dict.fromkeys(key.removesuffix("?") for key in self._info_keys))
+        if "action_mask" in names and _entry(info or {}, "action_mask") is None:
             raise ValueError(
-                "This agent keeps to an action mask. Pass the environment's info dict along: "
+                "This agent respects an action mask. Pass the environment's info dict along: "
+                "predict(observation, state, info=info). If the mask comes from an action_masks() "
+                'method, add it: info=info | {"action_mask": env.unwrapped.action_masks()}.'
+            )
+        if names and info is None:
+            raise ValueError(
+                f"This run has the info keys {names}. Pass the environment's info dict along: "
                 "predict(observation, state, info=info)."
             )
-        zeros = {key: torch.zeros_like(self._example[key][0]) for key in self._info_keys}
-        return {key: _entry(info or {}, key, zero) for key, zero in zeros.items()}
+        entries: dict[str, Any] = {}
+        for name in names:
+            value, example = _entry(info or {}, name), self._example[name][0]
+            if name not in self._info_keys and not _is_numeric(value):
+                value = None
+            # As in training, a key reads as zero at a step that does not give it.
+            if value is None and is_first and name in self._info_keys and example.any():
+                raise ValueError(
+                    f'info has no "{name}", which the environment gives at reset and this run has '
+                    "among its info keys. Pass the info dict as the environment returned it."
+                )
+            entries[name] = torch.zeros_like(example) if value is None else value
+            if f"{name}?" in self._example:
+                entries[f"{name}?"] = value is not None
+        if "player" in self._example:
+            if "player" not in (info or {}) and self._reads("player"):
+                raise ValueError(
+                    'This agent reads "player". Give the index of the player who moves: '
+                    'predict(observation, state, info=info | {"player": index}).'
+                )
+            entries["player"] = (info or {}).get("player", 0)
+        return entries
+
+    def _reads(self, key: str) -> bool:
+        """Whether the agent's results depend on this key, which is 0 in the example."""
+
+        def results(value: int) -> list[Tensor]:
+            seen = self._example | {key: torch.full_like(self._example[key], value)}
+            seen |= {"episode_start": torch.tensor([False])}
+            greedy = DictTensor({"stochastic": torch.tensor([False])})
+            with own_turn():
+                memory = DictTensor(self.agent.initial_state(greedy, 1))
+                output, after = self.agent(memory.clone(), seen.clone(), greedy)
+            return [*output.values(), *(after or {}).values()]
+
+        if key not in self._is_read:
+            pairs = zip(results(0), results(1), strict=True)
+            self._is_read[key] = not all(a.isclose(b, 0, 0, True).all() for a, b in pairs)
+        return self._is_read[key]
 
     def _row(self, key: str, value: Any) -> Tensor:
         like, tensor = self._example[key], torch.from_numpy(np.asarray(value).copy())[None]
@@ -83,7 +135,8 @@ class Policy:
                 f'"{key}" has shape {list(tensor.shape[1:])}, but the agent was trained on '
                 f"{list(like.shape[1:])}. Give one observation, from under the run's wrappers."
             )
-        widens = key in self._info_keys and tensor.is_floating_point() > like.is_floating_point()
+        is_info = key in self._info_keys or f"{key}?" in self._info_keys
+        widens = is_info and tensor.is_floating_point() > like.is_floating_point()
         return tensor.reshape(like.shape).to(torch.float32 if widens else like.dtype)
 
 
@@ -105,16 +158,28 @@ def export_policy(
     """Write a run's greedy policy to `out`, by default its `policy.onnx`, for any number of rows.
 
     The inputs are the keys of the observation that it reads, and `state/*`, which starts as zeros.
-    The outputs are `action` and `next_state/*`. The other arguments are those of `load_agent`.
+    The outputs are `action` and `next_state/*`. The file is written only if it acts as the agent
+    does in some steps of the run's environment. The other arguments are those of `load_agent`.
     """
     file = Path(folder, "policy.onnx") if out is None else Path(out)
     if file.suffix.lower() != ".onnx":
         raise ValueError(f"out is {file}, but the policy is ONNX. Give a name that ends in .onnx.")
     agent, task = load_run(folder, checkpoint, trust, parts)
-    model = to_onnx(_Greedy(agent, task.spaces[1]), task.example)
+    with own_turn():
+        model = to_onnx(_Greedy(agent, task.spaces[1]), _observations(agent, task))
     file.parent.mkdir(parents=True, exist_ok=True)
     replace(file, lambda stream: stream.write(model))
     return file
+
+
+def _observations(agent: Agent, task: Task) -> DictTensor:
+    """What `agent` observes while it plays greedily, one step to a row."""
+    with SegmentBatcher(
+        agent, task.env(training=False), n_envs=2, n_timesteps=_CHECKED_STEPS, n_workers=0, seed=0,
+        info_keys=[f"{key.removesuffix('?')}?" for key in task.info_keys],  # none need come so soon
+    ) as batcher:  # fmt: skip
+        batch = batcher.collect({"stochastic": False})
+    return DictTensor({key: batch[key][batch.mask()] for key in task.example})
 
 
 class _Greedy(Agent):
@@ -150,19 +215,28 @@ def _within_bounds(space: Space[Any], output: Mapping[str, Tensor]) -> dict[str,
     """The actions among `output`, clipped and in their spaces' dtypes."""
     actions = {}
     for key, part in flatten_space(space, "action").items():
-        action = output[key].to(torch.from_numpy(np.zeros(0, part.dtype)).dtype)
+        action, dtype = output[key], torch.from_numpy(np.zeros(0, part.dtype)).dtype
         if isinstance(part, spaces.Box):
-            action = action.clamp(torch.tensor(part.low), torch.tensor(part.high))
-        actions[key] = action
+            wide = dtype if dtype.is_floating_point else torch.int64  # so that nothing wraps around
+            low, high = (torch.tensor(bound).to(wide) for bound in (part.low, part.high))
+            action = action.to(wide).clamp(low, high)
+        actions[key] = action.to(dtype)
     return actions
 
 
-def _entry(info: Mapping[str, Any], key: str, default: Any) -> Any:
-    """`info[key]`, where a slash may reach into a nested dict."""
+def _entry(info: Mapping[str, Any], key: str) -> Any:
+    """`info.get(key)`, where a slash may reach into a nested dict."""
     outer, _, inner = key.partition("/")
     if key not in info and isinstance(info.get(outer), Mapping):
-        return _entry(info[outer], inner, default)
-    return info.get(key, default)
+        return _entry(info[outer], inner)
+    return info.get(key)
+
+
+def _is_numeric(value: Any) -> bool:
+    try:
+        return np.asarray(value).dtype.kind in "biuf"
+    except ValueError:  # a ragged list
+        return False
 
 
 def _flattened(space: Space[Any], value: Any, key: str) -> Iterator[tuple[str, Any]]:

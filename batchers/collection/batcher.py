@@ -28,7 +28,7 @@ from ..worker.messages import Request, Setup, WorkerError
 from .arguments import Info, checked_info_keys, parsed_device, per_row
 from .assembly import assemble
 from .dispatcher import Dispatcher, Job
-from .notices import InfoKeyCheck, Notices
+from .notices import ActionMaskCheck, InfoKeyCheck
 from .seeds import Seeds
 from .states import packed, unpacked, worker_states
 from .updates import Updates
@@ -119,7 +119,7 @@ class Batcher:
             self.observation_space, self.action_space = ready.spaces
             self._n_players = ready.n_players
             self._updates.watch_environments(ready.env_classes)
-            self._notices = Notices(keys, ready)
+            self._mask_check = ActionMaskCheck(keys, ready)
         except BaseException:
             self._finalizer()
             raise
@@ -169,7 +169,7 @@ class Batcher:
         job = dispatcher.pending[0]
         batch = assemble(job, dispatcher.backend.slots)
         self._or_close(self._info_keys.check, job.replies.values(), batch)
-        self._notices.watch(batch)
+        self._mask_check.check(batch)
         self._received(job)
         del dispatcher.pending[0]
         return batch

@@ -98,8 +98,7 @@ class Dispatcher:
                 raise ValueError("The games differ in their possible_agents. Give all the same.")
         if first.compile:
             self._compiler.n_rows *= max(ready[0].n_players, 1)
-        notices = [notice for message in ready.values() for notice in message.notices]
-        return ready[0]._replace(notices=notices)
+        return ready[0]
 
     @torch.inference_mode()
     def update(self, state_dict: Mapping[str, Tensor]) -> None:

@@ -12,11 +12,12 @@ def to_onnx(agent: Agent, observation: Mapping[str, Tensor]) -> bytes:
 
     The model's inputs are the keys of `observation` that the agent reads, and `state/*`, which
     starts as zeros. Its outputs are the agent's, and `next_state/*`. `agent_info` is empty. What
-    `compile=True` refuses is refused here too, and so is a result that is random.
+    `compile=True` refuses is refused here too, and so is a result that is random. The model is
+    played against the agent on the rows of `observation`, and a difference is refused too.
 
     Args:
         agent: is copied.
-        observation: an example of all that the agent gets, `[n, ...]` per key.
+        observation: an example of all that the agent gets, `[n, ...]` per key. Give many real ones.
     """
     from .compiling.standalone import standalone
 

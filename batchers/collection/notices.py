@@ -3,7 +3,6 @@
 import difflib
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -48,36 +47,22 @@ class InfoKeyCheck:
                 )
 
 
-class Notices:
-    """Passes on what the workers noticed, and watches the batches for more."""
+class ActionMaskCheck:
+    """Warns once if the agent takes an action that its mask forbids."""
 
     def __init__(self, keys: Sequence[str], ready: Ready) -> None:
-        self._given: set[str] = set()
-        frames, self._actions = ready.spaces
+        frames, self._space = ready.spaces
         in_frame = isinstance(frames, spaces.Dict) and "action_mask" in frames.spaces
-        self._mask_key = (
+        self._key = (
             "action_mask" if "action_mask" in info_names(keys) else "frame/action_mask" * in_frame
         )
-        self._pass_on(ready.notices)
 
-    def watch(self, batch: TemporalDictTensor) -> None:
-        """Take note of one batch."""
-        if self._mask_key in batch and isinstance(
-            self._actions, spaces.Discrete | spaces.MultiDiscrete
-        ):
-            self._check_mask(batch, self._actions)
-
-    def _pass_on(self, notices: list[str]) -> None:
-        for notice in notices:
-            if notice not in self._given:
-                self._given.add(notice)
-                warnings.warn(notice, stacklevel=5)
-
-    def _check_mask(self, batch: TemporalDictTensor, space: Any) -> None:
-        key, counts = (
-            self._mask_key,
-            np.ravel(space.nvec if space.shape else space.n),
-        )
+    def check(self, batch: TemporalDictTensor) -> None:
+        """Compare the actions of `batch` with its masks, if it has any."""
+        key, space = self._key, self._space
+        if key not in batch or not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            return
+        counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
         if batch[key].shape[2:] != (counts.sum(),):
             return
         steps = batch.select(k for k in ("action", key, f"{key}?") if k in batch).valid_steps()
@@ -87,13 +72,10 @@ class Notices:
         places = steps["action"].long().reshape(-1, len(counts)) + torch.tensor(offsets.tolist())
         legal = (steps[key].gather(1, places.long()) != 0).all(1)
         if not legal.all():
-            self._mask_key, step = "", steps[~legal]
-            _warn(
+            self._key, step = "", steps[~legal]
+            warnings.warn(
                 f'The agent took the illegal "action" {step["action"][0].tolist()} where '
                 f'"{key}" was {step[key][0].tolist()}. Give the mask to its '
-                f'distribution: Categorical(logits=..., action_mask=observation["{key}"]).'
+                f'distribution: Categorical(logits=..., action_mask=observation["{key}"]).',
+                stacklevel=3,
             )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=4)

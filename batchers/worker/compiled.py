@@ -4,8 +4,14 @@ A graph is made for certain inputs, and these are known only here: an environmen
 entries when it is reset, and each request may bring other `agent_info`. But the exporter is large,
 so it runs in the caller, once for all workers. A worker that meets new inputs therefore pauses,
 and sends them to the caller as an example. The request then comes again, with the graph.
+
+A graph is checked for as long as it runs. The Python values that it holds as constants are compared
+with the agent's whenever other code has had the chance to change them. Its first steps, and one in
+`CHECK_EVERY` after those, are also taken eagerly, on copies and with the same noise. The graph's
+result is always the one that is used, so the checks never change a batch.
 """
 
+import functools
 from collections.abc import Mapping
 
 import torch
@@ -16,11 +22,15 @@ from ..data.arrays import Arrays
 from ..data.schema import Schema, columns_of
 from ..distributions import check_choice
 from ..streams import Streams
+from .captured import Captured
 from .checks import AgentChecks
-from .graph import Graph, Groups, Session, Signature
+from .graph import Graph, Groups, Session, Signature, Tensors, as_tensors, step_difference
 from .messages import Example, Request, Setup
 from .policy import Policy
 from .record import Record
+
+FIRST_CHECKS = 16
+CHECK_EVERY = 1009  # a prime, so that the checks fall on every step of a segment or an episode
 
 
 class Paused(Exception):
@@ -43,11 +53,16 @@ class CompiledPolicy(Policy):
         # The state that the last step gave, as the session's arrays and as tensors that view them.
         self._state_arrays: Arrays = {}
         self._state: dict[str, Tensor] = {}
+        self._captured: dict[Signature, Captured] = {}  # the Python values that `forward` reads
+        self._checksums: dict[Signature, dict[str, int]] = {}  # theirs after the last eager step
+        self._n_steps = 0  # since the last graph came
+        self._may_have_changed = True  # whether other code has had the agent since the last step
 
     def add(self, graph: Graph) -> None:
         """Use `graph` for the inputs that it was made for."""
         if graph.signature not in self.sessions:
             self.sessions[graph.signature] = Session(graph, self._n_threads)
+            self._n_steps = 0
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         self._loaded = None
@@ -62,24 +77,84 @@ class CompiledPolicy(Policy):
             self._start(record)
         if record.schema is not self._schema:
             self._choose_session(record)
+        is_checked = self._n_steps < FIRST_CHECKS or self._n_steps % CHECK_EVERY == 0
+        self._n_steps += 1
+        if self._may_have_changed or is_checked:
+            self._follow_agent()
         n, session, streams = len(record.envs), self._session, self._streams
         inputs = self._inputs(record)
         streams.begin_draws()
         noise = inputs["noise"] = {}
         for key, kind, shape in session.graph.draws:
             noise[key] = streams.draw(kind, (n, *shape))
-        streams.advance()
+        copies = as_tensors(inputs) if is_checked else None  # the run overwrites the state
 
-        results = session.run(inputs, n)
+        try:
+            results = session.run(inputs, n)
+        except Exception as error:  # ONNX Runtime's errors have no common class
+            self._step_on_copies(record)  # the agent's own error says more, if it has one
+            raise self._refusal(f"ONNX Runtime failed where PyTorch does not: {error}") from error
+        streams.advance()
         if "scores" in results:
             for key, scores in results["scores"].items():
                 check_choice(scores, results.get("mask", {}).get(key))
+        if copies is not None:
+            self._check(copies, results)
         record.write_output(results["output"])
         if record.state:
             if results["next_state"] is not self._state_arrays:  # the session has new buffers
                 self._state_arrays = results["next_state"]
                 self._state = {k: torch.from_numpy(v) for k, v in self._state_arrays.items()}
             record.state = self._state
+
+    def _initial_state(self, record: Record) -> dict[str, Tensor]:
+        self._may_have_changed = True
+        return super()._initial_state(record)
+
+    def _check(self, inputs: Tensors, results: Groups) -> None:
+        """Raise unless the agent, given the graph's `inputs`, gives its `results`."""
+        if difference := step_difference(self._agent, inputs, results):
+            raise self._refusal(
+                f"{difference} Have forward depend on nothing but its arguments, parameters and "
+                "buffers. If it does, ONNX computes one of its operations differently."
+            )
+        signature = self._session.graph.signature
+        if not (captured := self._captured[signature]).unchanged():  # forward has filled a cache
+            self._checksums[signature] = captured.checksums()
+            self._require_traced_values()
+
+    def _follow_agent(self) -> None:
+        """Bind the parameters and buffers that have been assigned anew. Refuse any other change."""
+        self._may_have_changed, session = False, self._session
+        if not self._captured[session.graph.signature].unchanged() or session.is_stale():
+            self._require_traced_values()
+            self._bind_weights(moved=True)
+
+    def _require_traced_values(self) -> None:
+        """Raise if a Python value that `forward` reads is not the one that the graph holds."""
+        graph = self._session.graph
+        captured = self._captured[graph.signature]
+        now = captured.checksums()
+        traced = {path: value for path, value in graph.captured.items() if path in now}
+        for path, value in (self._checksums[graph.signature] | traced).items():
+            if now.get(path) != value:
+                raise self._refusal(
+                    f'forward reads "{path}", which has changed, but a graph keeps its first '
+                    "value. Give it as agent_info, keep it in the state, or register it as a "
+                    "buffer."
+                )
+        captured.remember()
+
+    def _bind_weights(self, moved: bool) -> None:
+        self._session.load(self._agent, moved)
+        self._loaded = self._session
+
+    def _refusal(self, reason: str) -> ValueError:
+        name = type(self._agent).__name__
+        return ValueError(f"{name} cannot be compiled: {reason} Or leave compile=True out.")
+
+    def _step_on_copies(self, record: Record) -> None:
+        self._forward(record, {key: rows.clone() for key, rows in (record.state or {}).items()})
 
     def _inputs(self, record: Record) -> Groups:
         inputs: Groups = {"state": {}, "observation": record.observation, "agent_info": {}}
@@ -94,14 +169,16 @@ class CompiledPolicy(Policy):
     def _choose_session(self, record: Record) -> None:
         signature = record.schema.observed, columns_of(self._agent_info)
         if signature not in self.sessions:
-            # One eager step on copies, so that a broken contract gets its usual error.
-            state = {key: tensor.clone() for key, tensor in (record.state or {}).items()}
-            self._forward(record, state)
+            self._step_on_copies(record)  # so that a broken contract gets its usual error
             inputs = self._inputs(record).items()
             copies = {group: {k: v.copy() for k, v in part.items()} for group, part in inputs}
             raise Paused(Example(signature, copies))
         self._session = self.sessions[signature]
+        if signature not in self._captured:
+            step = functools.partial(self._step_on_copies, record)
+            captured = self._captured[signature] = Captured(self._agent, step)
+            self._checksums[signature] = captured.checksums()
+            self._require_traced_values()
         if self._loaded is not self._session:
-            self._session.load(self._agent, moved=not self._load.in_place)
-            self._loaded = self._session
-        self._schema = record.schema
+            self._bind_weights(moved=not self._load.in_place)
+        self._schema, self._may_have_changed = record.schema, True

@@ -4,17 +4,23 @@ import operator
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from .. import onnx_runtime
 from ..agent import Agent
 from ..data.arrays import Array, Arrays
+from ..data.dict_tensor import unchecked
 from ..data.schema import Columns
-from ..streams import Kind
+from ..streams import GivenNoise, Kind
+from .captured import checksum
+from .comparison import find_difference
 
 # A step's values by group and key. In the graph, each is named "group/key".
 # Inputs:  "state", "observation", "agent_info" and "noise".
 # Outputs: "output", "next_state", and the "scores" and the "mask" of each categorical choice.
 Groups = dict[str, Arrays]
+Tensors = dict[str, Tensor]  # by their names in the graph
 
 Signature = tuple[Columns, Columns]  # what a graph was made for: observations and agent_info
 
@@ -30,6 +36,50 @@ class Graph(NamedTuple):
     weights: tuple[str, ...]  # the agent's tensors that are inputs too
     constants: tuple[str, ...]  # and those that a session is made with
     n_rows: int | None  # `None` if it takes any number; otherwise fewer rows are padded
+    captured: dict[str, int]  # the checksums of the Python values that are built into it
+
+
+def eager_step(agent: Agent, inputs: Tensors, noise: GivenNoise | None = None) -> Tensors:
+    """What a graph computes, in PyTorch. By default the noise is that among the `inputs`."""
+    noise = noise or GivenNoise(list(_group(inputs, "noise").values()))
+    parts = [unchecked(_group(inputs, name)) for name in ("state", "observation", "agent_info")]
+    with noise:
+        output, state = agent(*parts)
+    results = {f"output/{key}": tensor for key, tensor in output.items()}
+    results |= {f"next_state/{key}": tensor for key, tensor in (state or {}).items()}
+    for i, (scores, mask) in enumerate(noise.choices):  # what `check_choice` needs
+        results[f"scores/{i}"] = torch.atleast_2d(scores)
+        if mask is not None:
+            results[f"mask/{i}"] = torch.atleast_2d(mask)
+    return results
+
+
+def step_difference(agent: Agent, inputs: Tensors, results: Groups) -> str | None:
+    """How a graph's `results` for these `inputs` differ from the agent's own, if they do."""
+    found = {
+        f"{group}/{key}": values
+        for group in ("output", "next_state")
+        for key, values in results.get(group, {}).items()
+    }
+    if difference := find_difference(found, lambda: eager_step(agent, inputs)):
+        key, values = difference[0].partition("/")[2], difference[1]
+        return f'the graph and the agent give different values for "{key}": {values}.'
+    return None
+
+
+def as_tensors(groups: Groups) -> Tensors:
+    """Copies of the arrays of `groups`, by their names in a graph."""
+    return {
+        f"{group}/{key}": torch.from_numpy(values.copy())
+        for group, part in groups.items()
+        for key, values in part.items()
+    }
+
+
+def _group(tensors: Tensors, group: str) -> Tensors:
+    """Copies of one group's tensors, by key. An agent may edit its inputs."""
+    prefix = f"{group}/"
+    return {k.removeprefix(prefix): v.clone() for k, v in tensors.items() if k.startswith(prefix)}
 
 
 class Session:
@@ -55,7 +105,12 @@ class Session:
         if self._session is None or self.graph.constants:
             self._bound = self._binding = self._session = None
             self._constants = [_memory_of(agent, name) for name in self.graph.constants]
+            self._checksums = list(map(checksum, self._constants))
             self._session = self._open()
+
+    def is_stale(self) -> bool:
+        """Whether the weights that ONNX Runtime has copied have changed since `load`."""
+        return bool(self._constants) and list(map(checksum, self._constants)) != self._checksums
 
     def run(self, inputs: Groups, n: int) -> Groups:
         """One step for n rows. The next call overwrites the arrays that this one returns."""

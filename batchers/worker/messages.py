@@ -117,7 +117,6 @@ class Ready(NamedTuple):
 
     spaces: Spaces
     n_players: int  # in each game, or 0 if its environments are no games
-    notices: list[str]
     env_classes: list[tuple[str, str]]  # by module and name, if it has imported them for itself
 
 

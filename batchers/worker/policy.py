@@ -57,12 +57,9 @@ class Policy:
         record.starting = False
         if record.state is not None and not record.state:
             return  # an agent without memory
-        n, starts = len(record.envs), record.observation["episode_start"]
+        starts = record.observation["episode_start"]
         if np.count_nonzero(starts):
-            self._streams.begin_draws(first=2**16)  # apart, so that no other row's noise shifts
-            initial = self._agent.initial_state(self._info_of(record), n)
-            initial = self._checks.initial_state(initial, n)
-            initial = {key: tensor.to(self._device) for key, tensor in initial.items()}
+            initial = self._initial_state(record)
             record.state = reset_rows(record.state or initial, initial, self._tensor(starts.copy()))
 
     def adopt_state(self, record: Record) -> None:
@@ -70,6 +67,12 @@ class Policy:
         if record.state:
             state = self._checks.initial_state(record.state, len(record.envs))
             record.state = {key: tensor.to(self._device) for key, tensor in state.items()}
+
+    def _initial_state(self, record: Record) -> dict[str, Tensor]:
+        n = len(record.envs)
+        self._streams.begin_draws(first=2**16)  # apart, so that no other row's noise shifts
+        initial = self._checks.initial_state(self._agent.initial_state(self._info_of(record), n), n)
+        return {key: tensor.to(self._device) for key, tensor in initial.items()}
 
     def _forward(
         self, record: Record, state: dict[str, Tensor]

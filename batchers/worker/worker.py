@@ -62,7 +62,7 @@ class Worker:
             self._rollout = GameRollout(setup, simulator)
         else:
             self._rollout = Rollout(setup, simulator)
-        return Ready(simulator.spaces, simulator.n_players, [], [])
+        return Ready(simulator.spaces, simulator.n_players, [])
 
     def start_apart(self, sources: Sources) -> Ready:
         """`start`, in a process other than the caller's."""

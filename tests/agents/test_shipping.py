@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from torch import nn
 
 from batchers import EpisodeBatcher, flatten_space, onnx_runtime, to_onnx
 from batchers.agents import export_policy, load_agent, load_policy
 from tests.agents import own_parts
 from tests.agents.probes import train
-from tests.helpers import Counter, Recurrent, close
+from tests.helpers import Counter, Recurrent, close, counter
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"
@@ -70,6 +71,97 @@ def test_predict_samples_when_asked_and_names_what_is_missing():
         policy.predict(observation)
     with pytest.raises(ValueError, match=r'"frame" has shape \[2\].*Give one observation'):
         policy.predict([0, 1], info=info)
+
+
+class Paid(Counter):
+    """Gives a level at every step, and a bonus at the second."""
+
+    def info(self):
+        return {"level": 3} | ({"bonus": 0.5} if self.t == 2 else {})
+
+    def action_masks(self):
+        return np.array([True, True])
+
+
+class ReadsAll(nn.Module):
+    def __init__(self, space):
+        super().__init__()
+
+    def forward(self, observation):
+        type(self).seen = {key: observation[key][0].item() for key in ("level", "bonus", "bonus?")}
+        return torch.stack([observation[key].float() for key in ("reward", "level", "bonus")], 1)
+
+
+def test_predict_never_makes_up_what_the_agent_reads():
+    folder = train("ppo", Paid, steps=1, encoder=ReadsAll, info_keys=["level", "bonus?"])
+    policy, frame = load_policy(folder), np.zeros(2, np.float32)
+    with pytest.raises(ValueError, match=r"info keys \['level', 'bonus'\].*info=info"):
+        policy.predict(frame)
+    with pytest.raises(ValueError, match='info has no "level"'):
+        policy.predict(frame, info={})
+    _, state = policy.predict(frame, info={"level": 3})
+    assert ReadsAll.seen == {"level": 3, "bonus": 0, "bonus?": False}
+    with pytest.raises(ValueError, match="reward=reward"):
+        policy.predict(frame, state, info={"level": 3})
+    policy.predict(frame, state, info={"level": 4, "bonus": 0.5}, reward=1.0)
+    assert ReadsAll.seen == {"level": 4, "bonus": 0.5, "bonus?": True}
+
+
+def test_predict_names_the_method_that_gives_the_mask():
+    policy, frame = load_policy(train("ppo", Paid, steps=1, action_mask=True)), np.zeros(2)
+    with pytest.raises(ValueError, match=r"action_masks\(\)"):
+        policy.predict(frame, info={"level": 3})
+    action, state = policy.predict(frame, info={"action_mask": [False, True]})
+    assert (action, policy.predict(frame, state, info={"action_mask": [1, 0]})[0]) == (1, 0)
+
+
+class Angles(nn.Module):
+    """Operations that ONNX gets wrong at (0, -3), or has no float64 kernel for."""
+
+    def __init__(self, space):
+        super().__init__()
+
+    def forward(self, observation):
+        y, x = observation["frame"].double().unbind(1)
+        return torch.stack([y.atan2(x), y.atan(), nn.functional.elu(x)], 1)
+
+
+class Compass(Counter):
+    action_space = spaces.Dict(
+        {
+            kind: spaces.Box(0, 3, (2,), np.dtype(kind))
+            for kind in ("int8", "uint8", "int16", "uint16", "uint32", "float16", "float64")
+        }
+    )
+
+    def frame(self):
+        return np.array([self.t % 2, -3], np.float32)
+
+
+@pytest.mark.compiled
+def test_an_exported_file_acts_as_predict_does_in_every_dtype():
+    folder = train("ppo", Compass, steps=1, encoder=Angles)
+    session = onnx_runtime.load().InferenceSession(export_policy(folder))
+    for frame in np.float32([[0, -3], [-0.0, -3], [1, 2], [0, 0]]):
+        expected, _ = load_policy(folder).predict(frame)
+        results = session.run(None, {"frame": frame[None]})
+        for output, found in zip(session.get_outputs(), results, strict=True):
+            action = expected[output.name.removeprefix("action/")]
+            np.testing.assert_allclose(found[0], action, 2e-3 if found.itemsize == 2 else 1e-6, strict=True)
+
+
+@pytest.mark.compiled
+def test_a_file_that_would_act_otherwise_is_not_written():
+    class WrongLater(Angles):
+        def forward(self, observation):
+            frame = observation["frame"]
+            return 100 * frame * (1 + (frame[:, 1:] == 2) * torch.compiler.is_exporting())
+
+    env = counter(action_space=spaces.Box(-np.inf, np.inf, (1,)))
+    folder = train("ppo", env, steps=1, encoder=WrongLater)
+    with pytest.raises(ValueError, match='cannot be exported: .* different values for "action"'):
+        export_policy(folder, env=env, encoder=WrongLater)
+    assert not list(folder.glob("policy*"))
 
 
 @pytest.mark.compiled

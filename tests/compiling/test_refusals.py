@@ -11,11 +11,14 @@ from batchers import Agent, SegmentBatcher
 from tests.helpers import Counter, Does, counter, nothing_left
 
 slow = pytest.mark.compiled
-TICKS = itertools.count()
+TICKS, OPAQUE, STEPS = itertools.count(), iter(range(10**9)), 0
+RNG, TORCH_RNG = np.random.default_rng(0), torch.Generator()
 
 
 class Calls(Agent):
     """Outputs `fault(self, frame)`."""
+
+    calls = 0
 
     def __init__(self, fault):
         super().__init__()
@@ -44,6 +47,17 @@ def attribute(self, frame):
     return frame
 
 
+def decays(self, frame):
+    global STEPS
+    STEPS += 1
+    return frame * max(0.0, 1 - STEPS / 1e9)
+
+
+def counts_on_its_class(self, frame):
+    type(self).calls += 1
+    return frame
+
+
 def mixes_rows(self, frame):
     return frame - frame.sum(0) / len(frame)
 
@@ -56,9 +70,16 @@ FAULTS = [
     (lambda _, x: torch.distributions.Normal(x, 1).sample(), r"torch's own random.*Normal\(x, 1\)"),
     (lambda _, x: x + np.random.rand(), r"NumPy's random numbers.*np.random.rand\(\)"),
     (lambda _, x: x + random.random(), r"Python's random numbers.*random.random\(\)"),
-    (lambda self, x: x + self.rng.random(), r'changes "rng".*self.rng.random\(\)'),
+    (lambda self, x: x + self.rng.random(), r'generator "rng".*self.rng.random\(\)'),
+    (lambda _, x: x + RNG.random(), r'generator ".*RNG".*RNG.random\(\).*batchers.distributions'),
+    (lambda _, x: x + torch.rand(1, generator=TORCH_RNG), r'generator ".*TORCH_RNG"'),
+    (lambda _, x, own=random.Random(0): x + own.random(), r'generator "fault.__defaults__.0"'),
+    (lambda _, x: x + (np.random.default_rng().random() < 1e-9), r"of its own.*default_rng\(\)"),
+    (decays, r'changes ".*STEPS".*STEPS \+= 1.*agent_info'),
+    (counts_on_its_class, r'changes ".*calls".*type\(self\).calls \+= 1'),
+    (lambda _, x: x + next(TICKS), r'changes ".*TICKS"'),
     (lambda _, x: torch.from_numpy(x.numpy() * 2), r"cannot trace this line.*x.numpy\(\) \* 2"),
-    pytest.param(lambda _, x: x + next(TICKS), r'different values for "x"', marks=slow),
+    pytest.param(lambda _, x: x + next(OPAQUE), r'different values for "x"', marks=slow),
     pytest.param(mixes_rows, r'different values for "x".*each row on its own', marks=slow),
     pytest.param(
         lambda _, x: torch.special.zeta(x, x), r"ONNX cannot.*zeta.*self.fault", marks=slow

@@ -2,22 +2,23 @@
 
 import threading
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from ...agent import Agent
-from ...data.arrays import Array
 from ...streams import torch_noise
-from ...worker.graph import Graph, Groups, Session, Signature
+from ...worker.graph import Graph, Groups, Session, Signature, Tensors, step_difference
 from ...worker.messages import Example
 from ...worker.weights import copy_agent
 from . import export
-from .refusals import refusal
+from .refusals import NotCompilable, explained, line_of, summary
 from .side_effects import refuse_side_effects
-from .step import Step, Tensors, with_rows
+from .step import Step, nudged, with_rows
 
 ONE_AT_A_TIME = threading.Lock()  # torch's exporter has global state
+PURE_FORWARD = (
+    "Have forward depend on nothing but its arguments, parameters and buffers, and treat each row "
+    "on its own, however many there are."
+)
 
 
 class Compiler:
@@ -31,96 +32,81 @@ class Compiler:
     def graph_for(self, example: Example) -> Graph:
         """The graph for inputs like these. Raises `ValueError` if no faithful one can be made."""
         if example.signature not in self._graphs:
-            with ONE_AT_A_TIME, torch.inference_mode(False), torch.no_grad():
+            with (
+                explained(self._agent, "compiled", "Or leave compile=True out."),
+                ONE_AT_A_TIME,
+                torch.inference_mode(False),
+                torch.no_grad(),
+            ):
                 self._graphs[example.signature] = self._compile(example)
         return self._graphs[example.signature]
 
     def _compile(self, example: Example) -> Graph:
         step = Step(copy_agent(self._agent))
         inputs = with_rows(example.inputs, self.n_rows)
-        refuse_side_effects(step.agent, lambda: step(inputs), lambda: self._try_other(step, inputs))
+        captured = refuse_side_effects(
+            step.agent, lambda: _first_step(step, inputs), lambda: self._try_other(step, inputs)
+        )
+        values, checksums = captured.values(), captured.checksums()
         self._draws = step.draws(inputs)
         inputs |= self._noise(self.n_rows)
 
         try:
             program, n_rows = export.trace(step, inputs, max_rows=self.n_rows), None
-        except ValueError:  # some code, such as len(tensor), fixes the number of rows
+        except NotCompilable:  # some code, such as len(tensor), fixes the number of rows
             program, n_rows = export.trace(step, inputs, max_rows=None), self.n_rows
         outputs = list(step(inputs))
-        model = export.translate(step.agent, program, list(inputs), outputs)
+        model = export.translate(program, list(inputs), outputs)
         tensors = (
             *step.named_parameters(remove_duplicate=False),
             *step.named_buffers(remove_duplicate=False),
         )
         used, weights, constants = export.take_out_weights(model, {name for name, _ in tensors})
+        # What forward computes anew at each step, as weight_norm does, is no constant of the graph.
+        now = captured.values()
+        built_in = {
+            path: checksum
+            for path, checksum in captured.checksums().items()
+            if checksums.get(path) == checksum and values[path] is now[path]
+        }
         graph = Graph(
             example.signature, export.as_bytes(model), tuple(used), tuple(outputs), self._draws,
-            tuple(weights), tuple(constants), n_rows,
+            tuple(weights), tuple(constants), n_rows, built_in,
         )  # fmt: skip
         session = Session(graph, n_threads=1)
-        try:
-            session.load(step.agent)
-        except Exception as error:  # ONNX Runtime's errors have no common class
-            raise export.unsupported(step.agent, export.stack_of(model, error), error) from error
-        self._compare(session, example.inputs)
-        return graph
-
-    def _compare(self, session: Session, example: Groups) -> None:
-        """Raise unless graph and agent agree: as they are, with other weights, on fewer rows."""
+        # As it is, then with other weights and inputs, and on fewer rows.
         sizes = sorted({self.n_rows, max(self.n_rows - 1, 1), 1}, reverse=True)
         for n, changed in [(self.n_rows, False), *((n, True) for n in sizes)]:
-            # Rounding can tip a choice between nearly equal scores, but hardly twice in a row.
-            if (name := self._difference(session, example, n, changed)) and self._difference(
-                session, example, n, True
-            ):
-                raise refusal(
-                    self._agent, None,
-                    f'the graph and the agent give different values for "{name}".',
-                    "Have forward depend on nothing but its arguments, parameters and buffers, and "
-                    "treat each row on its own, however many there are.",
-                )  # fmt: skip
+            if trial := self._trial(example.inputs, n, changed):
+                agent, inputs = trial
+                with export.running(model):
+                    session.load(agent)
+                    results = session.run(_as_groups(inputs), n)
+                if difference := step_difference(agent, inputs, results):
+                    raise NotCompilable(None, difference, PURE_FORWARD)
+        return graph
 
-    def _difference(self, session: Session, example: Groups, n: int, changed: bool) -> str | None:
-        """The key of a result in which graph and agent differ, if there is one."""
-        step, inputs = Step(copy_agent(self._agent)), with_rows(example, n)
+    def _trial(self, example: Groups, n: int, changed: bool) -> tuple[Agent, Tensors] | None:
+        """An agent and inputs of n rows to compare on, unless it does not take made-up ones."""
+        agent, inputs = copy_agent(self._agent), with_rows(example, n)
+        if not changed:
+            return agent, inputs | self._noise(n)
         try:
-            if changed:
-                step.agent.load_state_dict(self._nudged(step.agent.state_dict()))
-                inputs = self._nudged(inputs)
-            inputs |= self._noise(n)
-            expected: Tensors = step(inputs)
+            # In place, since what the agent's own load_state_dict does is for a worker to follow.
+            weights = agent.state_dict()
+            for name, tensor in nudged(weights, self._random).items():
+                weights[name].copy_(tensor)
+            inputs = nudged(inputs, self._random) | self._noise(n)
+            Step(agent)(inputs)
         except Exception:
-            if not changed:
-                raise
-            return None  # the agent does not take these made-up inputs, so they prove nothing
-
-        groups: Groups = {}
-        for name, tensor in inputs.items():
-            group, _, key = name.partition("/")
-            groups.setdefault(group, {})[key] = tensor.numpy()
-        session.load(step.agent)
-        results = session.run(groups, n)
-        for name, tensor in expected.items():
-            group, _, key = name.partition("/")
-            if group in ("output", "next_state") and not _alike(results[group][key], tensor):
-                return key
-        return None
+            return None
+        return agent, inputs
 
     def _try_other(self, step: Step, inputs: Tensors) -> None:
         try:
-            step(self._nudged(inputs))
+            step(nudged(inputs, self._random))
         except Exception:
             step(inputs)
-
-    def _nudged(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Each float a little larger, so that a variance stays positive and an index valid."""
-        nudged = dict(tensors)
-        for name, tensor in tensors.items():
-            if tensor.is_floating_point() and tensor.numel():
-                size = min(float(tensor.abs().nan_to_num().mean()), 1.0) or 0.1
-                step = 0.1 * size * torch.rand(tensor.shape, generator=self._random, device="cpu")
-                nudged[name] = tensor + step.to(tensor.dtype)
-        return nudged
 
     def _noise(self, n: int) -> Tensors:
         return {
@@ -129,12 +115,20 @@ class Compiler:
         }
 
 
-def _alike(found: Array, expected: Tensor) -> bool:
-    wanted = expected.numpy()
-    if found.shape != wanted.shape or found.dtype != wanted.dtype:
-        return False
-    if wanted.dtype.kind != "f":
-        return np.array_equal(found, wanted)
-    # Rounding errors go with the size of the terms that were summed, not with that of the sum.
-    ordinary = np.abs(wanted[np.abs(wanted) < 1e30])  # without the logits of illegal actions
-    return np.allclose(found, wanted, 1e-3, 1e-4 * ordinary.max(initial=1.0), equal_nan=True)
+def _first_step(step: Step, inputs: Tensors) -> None:
+    """A worker has taken this step without an error, but its agent had been through more."""
+    try:
+        step(inputs)
+    except Exception as error:
+        raise NotCompilable(
+            line_of(error), f"forward fails on the agent as it was given ({summary(error)}).",
+            "Create in __init__ whatever initial_state or load_state_dict adds to the agent.",
+        ) from error  # fmt: skip
+
+
+def _as_groups(tensors: Tensors) -> Groups:
+    groups: Groups = {}
+    for name, tensor in tensors.items():
+        group, _, key = name.partition("/")
+        groups.setdefault(group, {})[key] = tensor.numpy()
+    return groups

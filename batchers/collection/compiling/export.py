@@ -1,4 +1,7 @@
-"""From an agent's step to an ONNX model whose weights can be swapped. Importing this is slow."""
+"""From a module of tensors to an ONNX model whose weights can be swapped. Importing this is slow.
+
+Nothing here knows of agents. What cannot be done raises `NotCompilable`.
+"""
 
 import contextlib
 import io
@@ -11,47 +14,61 @@ from typing import Any
 
 import torch
 from onnxscript import ir, optimizer
+from torch import Tensor, nn
 
-from ...agent import Agent
-from .refusals import Line, is_agents_code, line_of, refusal
-from .step import Step, Tensors
+from ...worker.captured import is_users_code
+from .decompositions import decomposition_table, translation_table
+from .kernels import cast_to_supported_dtypes, keep_branches_in_order
+from .refusals import Line, NotCompilable, line_of, summary
 
 
-def trace(step: Step, inputs: Tensors, max_rows: int | None) -> torch.export.ExportedProgram:
-    """The torch operations of one step: for up to `max_rows`, or for as many as `inputs` has."""
+def trace(
+    module: nn.Module, inputs: dict[str, Tensor], max_rows: int | None
+) -> torch.export.ExportedProgram:
+    """The operations of `module(inputs)`: for up to `max_rows`, or for as many as `inputs` has."""
     rows = {0: torch.export.Dim("n", max=max_rows)} if max_rows else None
     try:
         with _quiet(), contextlib.redirect_stderr(io.StringIO()):
             shapes = (dict.fromkeys(inputs, rows),)
-            return torch.export.export(step, (inputs,), dynamic_shapes=shapes, strict=False)
+            return torch.export.export(module, (inputs,), dynamic_shapes=shapes, strict=False)
     except Exception as error:
         if "DataDependent" in type(error).__name__:
             cause = "Python reads a tensor's value here, so a graph would hold one branch only."
             remedy = "Compute both branches for every row, and choose with torch.where."
         else:
-            cause = f"torch cannot trace this line ({_summary(error)})."
+            cause = f"torch cannot trace this line ({summary(error)})."
             remedy = "Compute with torch's operations on tensors alone, without NumPy or .tolist()."
-        raise refusal(step.agent, line_of(error), cause, remedy) from error
+        raise NotCompilable(line_of(error), cause, remedy) from error
 
 
 def translate(
-    agent: Agent, program: torch.export.ExportedProgram, inputs: list[str], outputs: list[str]
+    program: torch.export.ExportedProgram, inputs: list[str], outputs: list[str]
 ) -> ir.Model:
-    """`program` in ONNX's operations. Unoptimised, it keeps the names of the agent's tensors."""
+    """`program` in ONNX's operations. Unoptimised, it keeps the names of the module's tensors."""
     try:
         with _quiet():
             exported = torch.onnx.export(
-                program, input_names=inputs, output_names=outputs, optimize=False, verbose=False,
-                dynamo=True,
+                program.run_decompositions(decomposition_table()), input_names=inputs,
+                output_names=outputs, optimize=False, verbose=False, dynamo=True,
+                custom_translation_table=translation_table(),
             )  # fmt: skip
     except Exception as error:
-        raise unsupported(agent, *_failed_operation(error)) from error
+        raise unsupported(*_failed_operation(error)) from error
     assert exported is not None
     return exported.model
 
 
+def simplify(model: ir.Model) -> None:
+    """Fold the constants of `model`, and fit its nodes to ONNX Runtime's kernels."""
+    with _quiet():
+        optimizer.fold_constants(model)
+        optimizer.remove_unused_nodes(model)
+        keep_branches_in_order(model)
+        cast_to_supported_dtypes(model)
+
+
 def take_out_weights(model: ir.Model, names: set[str]) -> tuple[list[str], list[str], list[str]]:
-    """Remove the values of the agent's tensors from `model`, and the inputs that it does not use.
+    """Remove the values of the named tensors from `model`, and the inputs that it does not use.
 
     Returns:
         The inputs that are left, the tensors that have become inputs, and those that are now
@@ -63,8 +80,7 @@ def take_out_weights(model: ir.Model, names: set[str]) -> tuple[list[str], list[
     for tensor in tensors:  # as inputs, so that no value of today's is folded into the graph
         tensor.const_value = None
         graph.inputs.append(tensor)
-    optimizer.fold_constants(model)
-    optimizer.remove_unused_nodes(model)
+    simplify(model)
 
     inputs, weights, constants = [], [], []
     values: list[Any] = list(graph.inputs)
@@ -90,19 +106,24 @@ def as_bytes(model: ir.Model) -> bytes:
     return bytes(ir.to_proto(model).SerializeToString())
 
 
-def stack_of(model: ir.Model, error: Exception) -> str:
-    """The Python stack that made the node of `model` that an error of ONNX Runtime names."""
-    words = set(re.findall(r"\w+", str(error)))
-    nodes = (node for node in model.graph if node.name in words)
-    return "".join(node.metadata_props.get("pkg.torch.onnx.stack_trace", "") for node in nodes)
+@contextlib.contextmanager
+def running(model: ir.Model) -> Iterator[None]:
+    """A block in which ONNX Runtime opens or runs `model`. An error there gets its source line."""
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's errors have no common class
+        words = set(re.findall(r"\w+", str(error)))
+        nodes = (node for node in model.graph if node.name in words)
+        stacks = (node.metadata_props.get("pkg.torch.onnx.stack_trace", "") for node in nodes)
+        raise unsupported("".join(stacks), error) from error
 
 
-def unsupported(agent: Agent, stack: str, error: BaseException) -> ValueError:
+def unsupported(stack: str, error: BaseException) -> NotCompilable:
     """The refusal for an operation that ONNX lacks. `stack` is the one that made it, as text."""
     lines: list[Line] = [(f, int(n)) for f, n in re.findall(r'File "(.*)", line (\d+)', stack)]
-    own = [line for line in lines if is_agents_code(line[0])]
-    return refusal(
-        agent, own[-1] if own else None, f"ONNX cannot do this operation ({_summary(error)}).",
+    own = [line for line in lines if is_users_code(line[0])]
+    return NotCompilable(
+        own[-1] if own else None, f"ONNX cannot do this operation ({summary(error)}).",
         "Write it with more common operations, on float32 and int64 tensors.",
     )  # fmt: skip
 
@@ -120,10 +141,6 @@ def _failed_operation(error: BaseException) -> tuple[str, BaseException]:
         if error.__cause__ is None:
             return stack, error
         error = error.__cause__
-
-
-def _summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300].rstrip('.')}"
 
 
 @contextlib.contextmanager

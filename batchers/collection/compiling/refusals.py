@@ -1,45 +1,50 @@
-"""The error for an agent that cannot be compiled faithfully: the line at fault, and the remedy."""
+"""The error for code that cannot be compiled faithfully: the line at fault, and the remedy."""
 
+import contextlib
 import linecache
-import sysconfig
 import traceback
-from pathlib import Path
-
-import numpy as np
-import torch
+from collections.abc import Iterator
 
 from ...agent import Agent
+from ...worker.captured import is_users_code
 
 Line = tuple[str, int]  # a file, and a line's number
 
-_LIBRARY = Path(__file__).parents[2]
-_OTHERS = [Path(torch.__file__).parent, Path(np.__file__).parent, _LIBRARY]
-_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+
+class NotCompilable(ValueError):
+    """Raised by tracing and translation, which do not know what the traced code belongs to."""
+
+    def __init__(self, line: Line | None, cause: str, remedy: str) -> None:
+        super().__init__(line, cause, remedy)
+        self.line, self.cause, self.remedy = line, cause, remedy
 
 
-def refusal(agent: Agent, line: Line | None, cause: str, remedy: str) -> ValueError:
-    """Without a `line`, it points to the start of the agent's `forward`."""
-    code = type(agent).forward.__code__
-    file, number = line or (code.co_filename, code.co_firstlineno)
-    return ValueError(
-        f"{type(agent).__name__} cannot be compiled: {cause}\n"
-        f'  File "{file}", line {number}\n    {linecache.getline(file, number).strip()}\n'
-        f"{remedy} Or leave compile=True out."
-    )
+@contextlib.contextmanager
+def explained(agent: Agent, verb: str, alternative: str) -> Iterator[None]:
+    """Turns `NotCompilable` into the `ValueError` that says why `agent` cannot be `verb`.
 
-
-def is_agents_code(file: str) -> bool:
-    """Whether `file` may be the agent's own: it is not Python's, torch's, NumPy's or our core's."""
-    path = Path(file)
-    if path.is_relative_to(_STANDARD_LIBRARY) and "site-packages" not in path.parts:
-        return False
-    ready_made = path.is_relative_to(_LIBRARY / "agents")
-    generated = file.startswith(("<frozen", "<eval_with_key>"))
-    return ready_made or not (generated or any(map(path.is_relative_to, _OTHERS)))
+    Without a line, the message points to the start of the agent's `forward`.
+    """
+    try:
+        yield
+    except NotCompilable as error:
+        code = type(agent).forward.__code__
+        file, number = error.line or (code.co_filename, code.co_firstlineno)
+        raise ValueError(
+            f"{type(agent).__name__} cannot be {verb}: {error.cause}\n"
+            f'  File "{file}", line {number}\n    {linecache.getline(file, number).strip()}\n'
+            f"{error.remedy} {alternative}"
+        ) from error.__cause__
 
 
 def line_of(error: BaseException) -> Line | None:
-    """The innermost line of the agent's own code that `error` passed through."""
+    """The innermost line of the user's own code that `error` passed through."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [(f.filename, f.lineno or 0) for f in frames if is_agents_code(f.filename)]
+    own = [(f.filename, f.lineno or 0) for f in frames if is_users_code(f.filename)]
     return own[-1] if own else None
+
+
+def summary(error: BaseException) -> str:
+    """The type of `error`, and the start of its message."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:300].rstrip('.')}"

@@ -1,101 +1,137 @@
-"""Finds an agent whose step does more than compute its results. A graph would leave that out."""
+"""Finds a function that does more than compute its results. A graph would leave that out."""
 
 import pickle
 import random
-import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ...agent import Agent
-from .refusals import Line, is_agents_code, refusal
+from ...worker.captured import GENERATORS, Captured, checksum, is_users_code, tracing
+from .refusals import Line, NotCompilable
 
-_GENERATORS: dict[str, Callable[[], object]] = {
+Function = Callable[[], object]
+
+_GLOBAL_GENERATORS: dict[str, Function] = {
     "torch's own": torch.get_rng_state,
     "NumPy's": np.random.get_state,
     "Python's": random.getstate,
 }
+_TORCHS_OWN = set(vars(nn.Module()))
+_HOW_TO_DRAW = "Draw with batchers.distributions: Categorical, Gaussian, Beta, rand or randn."
 
 
-def refuse_side_effects(
-    agent: Agent, first: Callable[[], object], other: Callable[[], object]
-) -> None:
-    """Raise if a step draws from a global generator, or changes the agent.
+def refuse_side_effects(module: nn.Module, first: Function, other: Function) -> Captured:
+    """Raise if a call draws from a generator, or changes `module`, a global or a closure.
 
-    `first` and `other` each take a step, with different inputs. The first may fill a cache, which
-    then stays as it is, so only a change to a parameter or a buffer counts against it.
+    `first` and `other` each call the module, with different inputs. The first may fill a cache,
+    which then stays as it is, so only a change to a parameter or a buffer counts against it.
+
+    Returns:
+        The Python values that the calls read.
     """
-    tensors = {name for name, _ in (*agent.named_parameters(), *agent.named_buffers())}
-    changes = _changes(agent, first)
-    changes = {name: line for name, line in changes.items() if name in tensors | {*_GENERATORS}}
-    for name, line in (changes or _changes(agent, other)).items():
-        if name in _GENERATORS:
-            raise refusal(
-                agent, line, f"it draws {name} random numbers, which a graph cannot repeat.",
-                "Draw with batchers.distributions: Categorical, Gaussian, Beta, rand or randn.",
-            )  # fmt: skip
-        raise refusal(
-            agent, line, f'forward changes "{name}", which would stay as it is in a graph.',
-            "Keep what changes from step to step in the state, return what you want to look at as "
-            "an output, and change statistics in the learner.",
+
+    def tensors() -> dict[str, Any]:
+        return dict(module.named_parameters()) | dict(module.named_buffers())
+
+    _refuse_changes(tensors, first)
+    captured = Captured(module, first)
+    _refuse_changes(captured.values, other, attributes_of=module)
+    _refuse_new_generators(first)
+    return captured
+
+
+def _refuse_changes(
+    values: Callable[[], dict[str, Any]], call: Function, attributes_of: nn.Module | None = None
+) -> None:
+    def contents() -> dict[str, int]:
+        found = {name: _hash(state()) for name, state in _GLOBAL_GENERATORS.items()}
+        found |= {path: checksum(value, sample=None) for path, value in values().items()}
+        return found | (_attributes(attributes_of) if attributes_of is not None else {})
+
+    before = contents()
+    call()
+    after = contents()
+    for name in before | after:
+        if before.get(name) == after.get(name):
+            continue
+        line = _line_that_changes(lambda: contents().get(name), call)  # noqa: B023
+        if name in _GLOBAL_GENERATORS:
+            cause = f"it draws {name} random numbers, which a graph cannot repeat."
+            raise NotCompilable(line, cause, _HOW_TO_DRAW)
+        if isinstance(values().get(name), GENERATORS):
+            cause = f'it draws from the generator "{name}", which a graph cannot repeat.'
+            raise NotCompilable(line, cause, _HOW_TO_DRAW)
+        raise NotCompilable(
+            line, f'forward changes "{name}", which would stay as it is in a graph.',
+            "Keep what changes from step to step in the state, give a schedule as agent_info, "
+            "return what you want to look at as an output, and change statistics in the learner.",
         )  # fmt: skip
 
 
-def _changes(agent: Agent, step: Callable[[], object]) -> dict[str, Line | None]:
-    """What `step` changes, each with the line of the agent's code that first did so."""
-    before = _contents(agent)
-    found: dict[str, Line | None] = {}
+def _line_that_changes(read: Function, call: Function) -> Line | None:
+    """The line of the user's code after which `read()` first has another value."""
+    before = read()
+    found: Line | None = None
     last: Line | None = None
-
-    def look() -> None:
-        now = _contents(agent)
-        for name in before | now:
-            if before.get(name) != now.get(name):
-                found.setdefault(name, last)
 
     def trace(frame: FrameType, event: str, _: object) -> Any:
         """Python calls this before each line, as it would call a debugger."""
-        nonlocal last
-        if not is_agents_code(frame.f_code.co_filename):
+        nonlocal found, last
+        if found or not is_users_code(frame.f_code.co_filename):
             return None
-        look()
-        last = frame.f_code.co_filename, frame.f_lineno
-        if event == "return":  # the line that made the call goes on
-            while frame.f_back and not is_agents_code((frame := frame.f_back).f_code.co_filename):
-                pass
-            last = frame.f_code.co_filename, frame.f_lineno
+        if read() != before:
+            found = last
+        last = _users_line(frame.f_back if event == "return" else frame)
         return trace
 
-    debugger = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        step()
-    finally:
-        sys.settrace(debugger)
-    after = _contents(agent)
-    return {name: found.get(name) for name in before | after if before.get(name) != after.get(name)}
+    with tracing(trace):
+        call()
+    return found
 
 
-def _contents(agent: Agent) -> dict[str, int]:
-    """A hash of each global generator, and of every attribute of every module of `agent`."""
-    values = {name: state() for name, state in _GENERATORS.items()}
-    for path, module in agent.named_modules():
-        own = vars(module) | dict(module.named_parameters(recurse=False))
-        own |= dict(module.named_buffers(recurse=False))
-        for name in own.keys() - _TORCHS_OWN:
-            values[f"{path}.{name}" if path else name] = own[name]
-    return {name: _hash(value) for name, value in values.items()}
+def _refuse_new_generators(call: Function) -> None:
+    """A generator that is made within the call leaves no state behind that could be compared.
+
+    But Python's runs the code of `random`, and NumPy's gets its entropy through that code.
+    """
+    lines: list[Line | None] = []
+
+    def trace(frame: FrameType, *_: object) -> None:
+        if frame.f_globals is vars(random):
+            lines.append(_users_line(frame))
+
+    with tracing(trace):
+        call()
+    if lines:
+        cause = "it draws from a generator of its own, which a graph cannot repeat."
+        raise NotCompilable(lines[0], cause, _HOW_TO_DRAW)
 
 
-_TORCHS_OWN = set(vars(torch.nn.Module()))
+def _users_line(frame: FrameType | None) -> Line | None:
+    """The innermost line of the user's code on the stack that ends with `frame`."""
+    while frame and not is_users_code(frame.f_code.co_filename):
+        frame = frame.f_back
+    return (frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+def _attributes(root: nn.Module) -> dict[str, int]:
+    """A hash of every attribute of every module, which also sees into objects written in C."""
+    return {
+        f"{path}.{name}" if path else name: _hash(value)
+        for path, module in root.named_modules()
+        for name, value in vars(module).items()
+        if name not in _TORCHS_OWN
+    }
 
 
 def _hash(value: Any) -> int:
+    if isinstance(value, Tensor):
+        return checksum(value, sample=None)
     try:
-        return hash(pickle.dumps(value.numpy(force=True) if isinstance(value, Tensor) else value))
+        return hash(pickle.dumps(value))
     except Exception:  # a lambda, say, which has no contents to compare
         return id(value)

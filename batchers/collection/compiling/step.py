@@ -2,14 +2,11 @@
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ...agent import Agent
-from ...data.dict_tensor import unchecked
 from ...streams import GivenNoise, Kind
-from ...worker.graph import Groups
-
-Tensors = dict[str, Tensor]  # by the names that they have in the graph: "group/key"
+from ...worker.graph import Groups, Tensors, eager_step
 
 
 class Step(nn.Module):
@@ -20,25 +17,13 @@ class Step(nn.Module):
         self.agent = agent
 
     def forward(self, inputs: Tensors) -> Tensors:
-        return self.call(inputs, GivenNoise(list(_group(inputs, "noise").values())))
-
-    def call(self, inputs: Tensors, noise: GivenNoise) -> Tensors:
-        """The outputs and the next state, and what `check_choice` needs of each choice."""
-        parts = (unchecked(_group(inputs, name)) for name in ("state", "observation", "agent_info"))
-        with noise:
-            output, state = self.agent(*parts)
-        results = {f"output/{key}": tensor for key, tensor in output.items()}
-        results |= {f"next_state/{key}": tensor for key, tensor in (state or {}).items()}
-        for i, (scores, mask) in enumerate(noise.choices):
-            results[f"scores/{i}"] = torch.atleast_2d(scores)
-            if mask is not None:
-                results[f"mask/{i}"] = torch.atleast_2d(mask)
+        results = eager_step(self.agent, inputs)
         return {name: tensor.clone() for name, tensor in results.items()}  # each has its own name
 
     def draws(self, inputs: Tensors) -> tuple[tuple[str, Kind, tuple[int, ...]], ...]:
         """The key, the kind and one row's shape of each random draw that the step makes."""
         noise = GivenNoise([])
-        self.call(inputs, noise)
+        eager_step(self.agent, inputs, noise)
         return tuple(
             (str(i), kind, tuple(shape[1:])) for i, (kind, shape) in enumerate(noise.asked)
         )
@@ -53,7 +38,12 @@ def with_rows(example: Groups, n: int) -> Tensors:
     }
 
 
-def _group(tensors: Tensors, group: str) -> Tensors:
-    """Copies of one group's tensors, by key. An agent may edit its inputs."""
-    prefix = f"{group}/"
-    return {k.removeprefix(prefix): v.clone() for k, v in tensors.items() if k.startswith(prefix)}
+def nudged(tensors: Tensors, generator: torch.Generator) -> Tensors:
+    """Each float a little larger, so that a variance stays positive and an index valid."""
+    result = dict(tensors)
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and tensor.numel():
+            size = min(float(tensor.abs().nan_to_num().mean()), 1.0) or 0.1
+            step = 0.1 * size * torch.rand(tensor.shape, generator=generator, device="cpu")
+            result[name] = tensor + step.to(tensor.dtype)
+    return result
