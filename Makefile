@@ -27,7 +27,7 @@ test-course: $(VENV)/.with-test
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n 2 -m course
 
 test-cuda: $(VENV)/.with-test
-	$(BIN)/pytest -rs -m "not ray" tests/cuda
+	$(BIN)/pytest -rs -m "not ray" tests/cuda tests/collection/test_devices.py
 
 test-ray: $(VENV)/.with-test $(VENV)/.with-ray
 	bash tests/backends/loopback.sh $(BIN)/pytest -m ray

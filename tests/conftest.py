@@ -25,6 +25,7 @@ launching._servers = KeepsTheUsualServer()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
 torch.set_num_threads(1)
 os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # one slow test downloads a pretrained model
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -11,6 +11,8 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with: { python-version: "3.11" }
+      # Ubuntu's AppArmor profile forbids the user namespaces that the grader's sandbox needs.
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: bash .ci/run
 
   platforms:
@@ -18,10 +20,10 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-latest, macos-latest, windows-latest]
-        python: ["3.10", "3.13"]
+        python: ["3.11", "3.13"]
         pins: [""]
         include:
-          - { os: ubuntu-latest, python: "3.10", pins: "-c .ci/oldest.txt" }
+          - { os: ubuntu-latest, python: "3.11", pins: "-c .ci/oldest.txt" }
     runs-on: ${{ matrix.os }}
     timeout-minutes: 40
     steps:
