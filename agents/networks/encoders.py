@@ -50,15 +50,14 @@ class Encoders(nn.ModuleList):
         self.spaces: dict[str, Any] = flatten_space(observation_space, "frame")
         self.honours_frame_mask, self.action_limit, self.size = honours_frame_mask, action_limit, 0
         for i, (key, space) in enumerate(self.spaces.items()):
+            shape: Any = space.shape
             if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
                 self.append(_OneHot(space, key))
             else:
                 axes = find_axes(space, key)
                 scale = OneScale(space) if i in fixed_scale else scaling(space, axes, normalize)
-                self.append(
-                    Image(space.shape, axes, image_size, scale, pad_images) if axes else scale
-                )
-            self.size += getattr(self[-1], "size", math.prod(space.shape))
+                self.append(Image(shape, axes, image_size, scale, pad_images) if axes else scale)
+            self.size += getattr(self[-1], "size", math.prod(shape))
         self.only_images = all(isinstance(encoder, Image) for encoder in self)
 
     def forward(self, observation: Mapping[str, Tensor]) -> Tensor:

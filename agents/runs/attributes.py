@@ -118,11 +118,12 @@ def path_to(target: object, value: Any, path: str, depth: int = 8) -> str | None
     """The attributes and keys that lead from `value` to `target`, for an error's message."""
     if value is target:
         return path
+    members: Any
     if isinstance(value, nn.Module):
         members = vars(value) | dict(value.named_parameters()) | dict(value.named_children())
         members = {name: part for name, part in members.items() if name not in TORCH_ATTRIBUTES}
     else:
-        members = dict(enumerate(value)) if isinstance(value, list | tuple) else _members(value)  # type: ignore[arg-type]
+        members = dict(enumerate(value)) if isinstance(value, list | tuple) else _members(value)
     parts = (value if isinstance(value, dict) else members or {}).items() if depth else ()
     paths = (path_to(target, part, f"{path}.{name}", depth - 1) for name, part in parts)
     return next(filter(None, paths), None)

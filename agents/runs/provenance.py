@@ -33,7 +33,7 @@ def read_record(folder: Path) -> dict[str, Any] | None:
 
 def write_record(folder: Path, finished: bool, code: str | None) -> None:
     """Say whether the run has `finished`, and add this version and this `code` to its history."""
-    record = {"versions": [], "code": []} | (read_record(folder) or {})
+    record: dict[str, Any] = {"versions": [], "code": [], **(read_record(folder) or {})}
     record |= {"format_version": RECORD_VERSION, "finished": finished}
     for key, value in {"versions": batchers.__version__, "code": code}.items():
         if value and record[key][-1:] != [value]:

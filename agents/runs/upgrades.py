@@ -30,7 +30,7 @@ class Conventions(NamedTuple):
 def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
     """The contents of a checkpoint of any format, with the keys of the newest."""
     version = saved["format_version"]
-    saved = {"agent_class": "ActorCritic", "n_new": 0, "other_ranks": []} | saved
+    saved = {"agent_class": "ActorCritic", "n_new": 0, "other_ranks": [], **saved}
     if version < 3 and "learner" in saved:
         saved["networks"] = saved.pop("learner")  # those of dpo
     if version < 4:

@@ -84,16 +84,17 @@ def _add_env_info(job: Job, batch: Arrays, info: Arrays, kept: Array, lengths: A
     for name in names:
         key, mask = f"env_info/{name}", np.arange(batch["_reward"].shape[1]) < lengths[:, None]
         earlier = {row: own.options[name] for row, own in inherited.items() if name in own.options}
-        values = [*([info[key][0]] if key in info else []), *earlier.values()]
+        given_now = [np.zeros(info[key].shape[1:], info[key].dtype)] if key in info else []
+        values = [*given_now, *earlier.values()]
         dtype = np.result_type(*{value.dtype for value in values})
-        _make_room(*mask.shape, values[0].size * dtype.itemsize)
+        _make_room(len(mask), mask.shape[1], values[0].size * dtype.itemsize)
         column, given = np.zeros((*mask.shape, *values[0].shape), dtype), mask & (key in info)
         if key in info:
             column[mask] = info[key].repeat(lengths, 0)
         for row, own in inherited.items():
             column[row, : own.n_steps] = earlier.get(row, 0)
             given[row, : own.n_steps] = row in earlier
-        batch[key], info[key] = column, column[:, 0].copy()
+        batch[key], info[key] = column, column[:, :1].reshape(len(mask), *values[0].shape).copy()
         if not np.array_equal(given, mask):  # the name has been added or dropped
             batch[f"{key}?"] = given
 

@@ -25,10 +25,11 @@ class Generators:
     """
 
     def __init__(self, env: gym.Env[Any, Any]) -> None:
-        self._core: Any = env.unwrapped
+        core: Any = env.unwrapped
+        self._core = core
         self._is_atari = type(self._core).__module__ == "ale_py.env" and ale_is_recent()
         modules = {kind.__module__ for kind in type(self._core).__mro__}
-        self._minatar = self._core.game if "minatar.gym" in modules else None
+        self._minatar: Any = core.game if "minatar.gym" in modules else None
         self._keeps_world = type(self._core).__module__ == "gymnasium.envs.box2d.bipedal_walker"
         self._was_reset = self.has_old_world = False
         self._spaces = list({id(space): space for space in _spaces_of(env)}.values())

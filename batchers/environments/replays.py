@@ -108,7 +108,8 @@ class Episode:
         observation = np.zeros(1, step_dtype(simulator.schema)["observation"])
         columns = {key: observation[key] for key in observation.dtype.names or ()}
         sums, entries = np.zeros(n_steps + 1, np.uint32), dict[str, Any]()
-        (frame, info), reward = first, 0.0
+        frame, info = first
+        reward: Any = 0.0
         for t in range(n_steps + 1):
             write_frame(frame, simulator.frames, columns, 0)
             columns["reward"][0] = one_number(reward)

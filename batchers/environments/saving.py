@@ -143,7 +143,7 @@ class EnvState:
         """Tell each `TimeLimit` how long the episode is."""
         for layer in self._layers:
             if isinstance(layer, wrappers.TimeLimit):
-                layer._elapsed_steps = n_steps
+                vars(layer)["_elapsed_steps"] = n_steps
 
     def _pickled_attr(self, name: str) -> bytes | None:
         return _pickled(lambda: getattr(self.holder_of(name), name))

@@ -117,7 +117,8 @@ class VectorSimulator(Simulator):
             done = record.terminated | record.truncated
         ended, self._resetting = done.nonzero()[0], None
         record.ended = ended if len(ended) else None
-        going_on = self._lives and self._lives.going_on(info, record.terminated & ~record.truncated)
+        terminations = record.terminated & ~record.truncated if self._lives else over
+        going_on = self._lives.going_on(info, terminations) if self._lives else None
         if record.ended is None:
             return
         if going_on is not None:

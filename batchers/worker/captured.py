@@ -7,8 +7,8 @@ the names in the code that it executed are followed from its root object and its
 
 import contextlib
 import dis
-import itertools
 import functools
+import itertools
 import operator
 import pickle
 import random
@@ -66,7 +66,7 @@ class Captured:
     """Runs `function` once, and then watches the values that it may have read.
 
     Args:
-        root: the module that the function calls. A graph takes its parameters and buffers as inputs.
+        root: the module that the function calls. Its parameters and buffers are a graph's inputs.
         function: takes no arguments.
     """
 
@@ -96,7 +96,7 @@ class Captured:
         getters = [functools.partial(holder.get, key) for _, holder, key in self._members()]
         self._getters = [get for get in getters if not isinstance(get(), _CODE)]
         self._objects, weights = [get() for get in self._getters], self._weights()
-        self._tensors = [value for value in self._objects if _is_dense(value)]
+        self._tensors: list[Any] = [value for value in self._objects if _is_dense(value)]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         mutable = [value for value in self._objects if isinstance(value, _MUTABLE)]
         self._mutable = [value for value in mutable if id(value) not in weights]

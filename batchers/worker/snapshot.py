@@ -163,7 +163,7 @@ def alike(old: Part | None, new: Part | None, same_root: bool = True) -> bool:
 def members(value: Any) -> dict[Any, Any] | None:
     """What `value` holds, by attribute name, key or index. `None` if it is not looked into."""
     if isinstance(value, nn.Module):
-        held = {**dict(value._modules.items()), **dict(value._parameters.items())}
+        held: dict[str, Any] = {**dict(value._modules.items()), **dict(value._parameters.items())}
         held |= dict(value._buffers.items())
         own = {name: part for name, part in vars(value).items() if name not in _TORCHS_OWN}
         if type(value).__module__.startswith("torch.jit."):
@@ -248,7 +248,7 @@ def put(holder: Any, path: Path, value: Any) -> Any:
     if isinstance(holder, types.FunctionType) and key in holder.__code__.co_freevars:
         (holder.__closure__ or ())[holder.__code__.co_freevars.index(key)].cell_contents = value
     elif isinstance(holder, Mapping) or (isinstance(key, int) and _is_sequence(holder)):
-        operator.setitem(holder, key, value)  # type: ignore[call-overload]
+        operator.setitem(holder, key, value)
     elif isinstance(holder, type | nn.Module):
         setattr(holder, key, value)
     else:
@@ -360,7 +360,7 @@ def _equivalent(a: Any, b: Any, same_root: bool, depth: int = 0) -> bool:
         return len(a) == len(b) and all(_equivalent(*p, same_root, depth + 1) for p in pairs)
     if isinstance(a, np.ndarray):
         return np.array_equal(a, b)
-    if type(a).__eq__ is not object.__eq__:
+    if type(a).__eq__ is not object.__eq__:  # type: ignore[comparison-overlap]
         return bool(np.all(a == b))
     # Two instances of an agent each have their own generator, say. Within one, it was replaced.
     return not (same_root or callable(a) or isinstance(a, enum.Enum | types.ModuleType))

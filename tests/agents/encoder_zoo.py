@@ -1,5 +1,7 @@
 """Encoders as users write them, for a frame of four numbers."""
 
+import collections
+
 import numpy as np
 import torch
 from torch import nn
@@ -119,14 +121,41 @@ class InAClosure(Encoder):
         self.features = lambda x: top(x)
 
 
+class Block(nn.Module):
+    def __init__(self, n_in, n_out):
+        super().__init__()
+        stride = n_out // n_in
+        self.conv1, self.bn1 = (
+            nn.Conv2d(n_in, n_out, 3, stride, 1, bias=False),
+            nn.BatchNorm2d(n_out),
+        )
+        self.conv2, self.bn2 = nn.Conv2d(n_out, n_out, 3, 1, 1, bias=False), nn.BatchNorm2d(n_out)
+        shortcut = [nn.Conv2d(n_in, n_out, 1, stride, bias=False), nn.BatchNorm2d(n_out)]
+        self.downsample = nn.Sequential(*shortcut if stride > 1 else [])
+
+    def forward(self, x):
+        return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.downsample(x)).relu()
+
+
 class ResNet(nn.Module):
-    """A pretrained backbone whose last block is fine-tuned, with its BatchNorm statistics fixed."""
+    """timm's pretrained ResNet-18. Its last block is fine-tuned, with fixed BatchNorm statistics.
+
+    The layers are written out, since timm needs a torchvision that is built for this very torch.
+    """
 
     def __init__(self, observation_space):
-        import timm
+        from huggingface_hub import hf_hub_download
+        from safetensors.torch import load_file
 
         super().__init__()
-        self.backbone = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0)
+        layers = {"conv1": nn.Conv2d(3, 64, 7, 2, 3, bias=False), "bn1": nn.BatchNorm2d(64)}
+        layers |= {"relu": nn.ReLU(), "maxpool": nn.MaxPool2d(3, 2, 1)}
+        for i, (n_in, n_out) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], 1):
+            layers[f"layer{i}"] = nn.Sequential(Block(n_in, n_out), Block(n_out, n_out))
+        layers |= {"pool": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten()}
+        self.backbone = nn.Sequential(collections.OrderedDict(layers))
+        weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+        self.backbone.load_state_dict({k: v for k, v in weights.items() if not k.startswith("fc.")})
         self.backbone.eval().requires_grad_(False).layer4[1].requires_grad_(True)
 
     def forward(self, observation):

@@ -129,7 +129,7 @@ def test_a_large_shape_that_leaves_its_sides_open_is_refused():
 
 @pytest.mark.course
 def test_a_pretrained_resnet_keeps_all_but_its_last_block():
-    pytest.importorskip("timm")
+    pytest.importorskip("huggingface_hub")
     pretrained = zoo.ResNet(None).state_dict()
     settings = {"encoder": zoo.ResNet, "share_encoder": True, "n_epochs": 1, "learning_rate": 1e-4}
     folder = resume(train("ppo", "tests/Lamp-v0", steps=48, **settings), 96)

@@ -225,9 +225,9 @@ def test_a_wrapper_that_spoils_the_score_is_refused(wrapper, remedy):
         train("a2c", "CartPole-v1", steps=1, wrappers=[wrapper])
 
 
-def test_a_trainer_passes_on_that_envpool_got_no_seed():
+def test_a_trainer_refuses_an_envpool_that_gets_no_seed():
     pool = type("Pool", (gym.vector.SyncVectorEnv,), {"__module__": "envpool.python"})
-    with pytest.warns(UserWarning, match="same episodes"):
+    with pytest.raises(ValueError, match="same episodes"):
         train("a2c", VectorEnvs(lambda n: pool([Counter] * n)), steps=1)
 
 

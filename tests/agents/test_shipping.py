@@ -147,7 +147,9 @@ def test_an_exported_file_acts_as_predict_does_in_every_dtype():
         results = session.run(None, {"frame": frame[None]})
         for output, found in zip(session.get_outputs(), results, strict=True):
             action = expected[output.name.removeprefix("action/")]
-            np.testing.assert_allclose(found[0], action, 2e-3 if found.itemsize == 2 else 1e-6, strict=True)
+            np.testing.assert_allclose(
+                found[0], action, 2e-3 if found.itemsize == 2 else 1e-6, strict=True
+            )
 
 
 @pytest.mark.compiled
@@ -159,7 +161,7 @@ def test_a_file_that_would_act_otherwise_is_not_written():
 
     env = counter(action_space=spaces.Box(-np.inf, np.inf, (1,)))
     folder = train("ppo", env, steps=1, encoder=WrongLater)
-    with pytest.raises(ValueError, match='cannot be exported: .* different values for "action"'):
+    with pytest.raises(ValueError, match=r'cannot be exported: .* different values for "action"'):
         export_policy(folder, env=env, encoder=WrongLater)
     assert not list(folder.glob("policy*"))
 

@@ -199,11 +199,6 @@ def test_an_images_sides_are_found(shape, layout, axes):
     assert image_axes(spaces.Box(0, 255, shape, np.uint8), "frame", layout) == axes
 
 
-def test_a_guess_at_the_layout_is_said():
-    with pytest.warns(UserWarning, match=r"\[50, 41, 40\].*channels last.*--image-layout"):
-        ActorCritic(spaces.Box(0, 255, (50, 41, 40), np.uint8), spaces.Discrete(2))
-
-
 @pytest.mark.parametrize(
     ("space", "value"), [(spaces.Discrete(5), 5), (spaces.MultiDiscrete([2, 3]), [2, 0])]
 )

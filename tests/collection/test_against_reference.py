@@ -159,7 +159,9 @@ def check_segments(data, make, agent, n_envs, **common):
                     player.reset(None, {"longest": longest[i]})
                 if not player.done:
                     info = DictTensor({"skill": torch.tensor([skills[i]])})
-                    rows.setdefault(i, []).append(player.step(played, info))
+                    step, state = player.step(played, info)
+                    step["env_info/longest"] = torch.tensor(longest[i])
+                    rows.setdefault(i, []).append((step, state))
         compare(batch, list(rows.values()), players[0].env.action_space)
         assert batch.info["env_index"].tolist() == list(rows)
         assert batch.info["agent_info/skill"].tolist() == [skills[i] for i in rows]

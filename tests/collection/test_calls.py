@@ -155,7 +155,7 @@ def test_bad_settings(settings, message):
         (lambda b: b.execute(2, seeds=[1]), "seeds has 1 values"),
         (lambda b: b.execute(1, seeds=[-1]), r"seeds\[0\] is -1"),
         (lambda b: b.collect(1, timeout=-1), "timeout is -1"),
-        (lambda b: b.update(Versioned()), "state_dict"),
+        (lambda b: b.update([1.0]), "state_dict"),
         (lambda b: b.update({"weight": torch.ones(1)}), r"missing \['buffer'\]"),
         (lambda b: b.update(Versioned(2).holding(1)), r'"weight" has shape \[2\].*\[1\]'),
     ],

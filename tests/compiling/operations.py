@@ -56,7 +56,9 @@ FLOATS = [
     *each("F.@@(x)", "hardtanh hardsigmoid hardswish tanhshrink softshrink hardshrink glu"),
     *each("torch.@@(x, y)", "atan2 logaddexp hypot copysign xlogy pow fmax fmin isclose"),
     *each("x.@@(1)", "softmax log_softmax logsumexp"),
-    *each("x.abs().@@(1)", "sum mean cumsum nansum"),  # the order of a sum is rounding, if it cancels
+    *each(
+        "x.abs().@@(1)", "sum mean cumsum nansum"
+    ),  # the order of a sum is rounding, if it cancels
     *each("z.@@(1)", "std var cumprod logcumsumexp"),
     *each("far.@@(1)", "std softmax log_softmax logsumexp"),
     *each("F.@@(z, z.flip(1), reduction='none')", "mse_loss smooth_l1_loss huber_loss"),
@@ -109,7 +111,11 @@ def expressions(dtype):
         return ANY_DTYPE + NUMBERS + WHOLE + INTEGERS
     found = ANY_DTYPE + NUMBERS + FLOATS + IMAGES
     if dtype == torch.float16:  # torch lacks two of these, and is inexact itself in the others
-        return [each for each in found if not re.search(r"cdist|antialias|x\.prod|layer_norm\(far", each)]
+        return [
+            each
+            for each in found
+            if not re.search(r"cdist|antialias|x\.prod|layer_norm\(far", each)
+        ]
     return found
 
 
@@ -144,7 +150,10 @@ def names(tensors):
     """All that an expression may use."""
     z = tensors["z"]
     if z.is_floating_point():
-        tensors = tensors | {"far": z + 20000, "image": (z[:, :, None] * z[:, None]).relu()[:, None]}
+        tensors = tensors | {
+            "far": z + 20000,
+            "image": (z[:, :, None] * z[:, None]).relu()[:, None],
+        }
         tensors["weight"] = torch.tensor([[1, -2, 0, 3], [0, 1, 1, -1]] * 2, dtype=z.dtype)
         tensors["ones"] = torch.ones(4, dtype=z.dtype)
     helpers = {"nonzero": nonzero, "assigned": assigned, "attention": attention}

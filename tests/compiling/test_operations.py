@@ -12,7 +12,7 @@ from tests.compiling import operations
 
 pytestmark = pytest.mark.compiled
 DTYPES = "float32 float64 float16 int64 int32 int16 int8 uint8 bool"
-# These subtract nearly equal numbers, in torch too or in its stead, so only the absolute error is small.
+# These subtract nearly equal numbers, so only their absolute error is small.
 CANCELLING = r"erfc|gelu|tanhshrink|sinc|instance_norm|^[^x]*$|\bz\b|image"
 
 
@@ -43,7 +43,9 @@ def tolerances(name, dtype):
     """The relative and the absolute one. Small results must have the right digits too."""
     if dtype == torch.float16:
         return 1e-2, 1e-2
-    if "far" in name and dtype == torch.float32:  # numbers near 20,000 have 3 digits after the point
+    if (
+        "far" in name and dtype == torch.float32
+    ):  # numbers near 20,000 have 3 digits after the point
         return 1e-4, 5e-3
     return 1e-4, 1e-4 if re.search(CANCELLING, name) else 1e-30
 

@@ -73,7 +73,7 @@ FAULTS = [
     (lambda self, x: x + self.rng.random(), r'generator "rng".*self.rng.random\(\)'),
     (lambda _, x: x + RNG.random(), r'generator ".*RNG".*RNG.random\(\).*batchers.distributions'),
     (lambda _, x: x + torch.rand(1, generator=TORCH_RNG), r'generator ".*TORCH_RNG"'),
-    (lambda _, x, own=random.Random(0): x + own.random(), r'generator "fault.__defaults__.0"'),
+    (lambda _, x, own=random.Random(0): x + own.random(), r'generator "fault.__defaults__.0"'),  # noqa: B008
     (lambda _, x: x + (np.random.default_rng().random() < 1e-9), r"of its own.*default_rng\(\)"),
     (decays, r'changes ".*STEPS".*STEPS \+= 1.*agent_info'),
     (counts_on_its_class, r'changes ".*calls".*type\(self\).calls \+= 1'),

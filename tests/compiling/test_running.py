@@ -155,7 +155,10 @@ class Tied(Agent):
 
     def __init__(self):
         super().__init__()
-        self.cell, self.mix = nn.GRUCell(5, 16), nn.utils.parametrizations.weight_norm(nn.Linear(16, 64))
+        self.cell, self.mix = (
+            nn.GRUCell(5, 16),
+            nn.utils.parametrizations.weight_norm(nn.Linear(16, 64)),
+        )
 
     def initial_state(self, agent_info, n):
         return {"h": torch.zeros(n, 16), "choice": torch.zeros(n, 1)}
@@ -168,7 +171,9 @@ class Tied(Agent):
 
 
 @slow
-@pytest.mark.parametrize("make", [Tied, lambda: ActorCritic(*env_spaces("CartPole-v1"), cell="lstm")])
+@pytest.mark.parametrize(
+    "make", [Tied, lambda: ActorCritic(*env_spaces("CartPole-v1"), cell="lstm")]
+)
 def test_checking_every_step_raises_no_false_alarm_and_changes_no_bit(make, monkeypatch):
     torch.manual_seed(0)
     agent, batches = make(), []

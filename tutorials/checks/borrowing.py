@@ -85,6 +85,7 @@ def own_work(exercise: str) -> Iterator[None]:
     work = "the algorithm and its loop" if is_assignment else "it"
     allowed: dict[int, CodeType] = {}  # by id, since hashing code is slow
     refusals: list[str] = []
+    convolves, repeats = is_refused("torch.conv2d"), 0
 
     def refuse(what: str) -> None:
         refusals.append(f"This {what}. Write {work} yourself.")
@@ -112,7 +113,6 @@ def own_work(exercise: str) -> Iterator[None]:
             if path.suffix == ".ipynb" and path.resolve().is_relative_to(_COURSE):
                 refuse(f"reads the course's own solution, in {path.name}")
 
-    convolves, repeats = is_refused("torch.conv2d"), 0
     _listen_for_files()
     profiler, thread_profiler = sys.getprofile(), threading.getprofile()
     _on_open.append(on_open)

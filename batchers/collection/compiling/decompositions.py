@@ -28,7 +28,7 @@ _ACTIVE: set[Callable[..., Any]] = set()
 
 def decomposition_table() -> dict[Any, Callable[..., Any]]:
     """For `run_decompositions` or `make_fx`: torch's own into its core operations, and ours."""
-    table = torch.export.default_decompositions().materialize()
+    table: dict[Any, Any] = torch.export.default_decompositions().materialize()
     kept = {getattr(aten, name) for name in _KEPT.split()}
     return {op: f for op, f in table.items() if op.overloadpacket not in kept} | _OURS
 
@@ -42,9 +42,11 @@ def _scalar(
     s: float, dtype: int = ir.DataType.FLOAT, layout: str = "", device: str = "",
     pin_memory: bool = False,
 ) -> Any:  # fmt: skip
+    value: Any = s
     if isinstance(s, float):
-        s = opset18.Constant(value=ir.tensor(s, dtype=ir.DataType.DOUBLE))
-    return opset18.Cast(s, to=ir.DataType.FLOAT if dtype == -1 else dtype)
+        value = ir.tensor(s, dtype=ir.DataType.DOUBLE)
+        value = opset18.Constant(value=value)
+    return opset18.Cast(value, to=ir.DataType.FLOAT if dtype == -1 else dtype)
 
 
 def _replaces(*operations: Any) -> Callable[[Function], Function]:
@@ -83,8 +85,10 @@ def _in_floats(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _alike(x: Tensor | float, y: Tensor | float) -> tuple[Tensor, Tensor]:
     """Both as tensors of the dtype of their result."""
-    dtype = torch.result_type(x, y)  # type: ignore[arg-type]
-    a, b = (v.to(dtype) if isinstance(v, Tensor) else torch.full((), v, dtype=dtype) for v in (x, y))
+    dtype = torch.result_type(x, y)
+    a, b = (
+        v.to(dtype) if isinstance(v, Tensor) else torch.full((), v, dtype=dtype) for v in (x, y)
+    )
     return a, b
 
 
@@ -129,7 +133,9 @@ def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
 def _pow(x: Tensor, exponent: float) -> Any:
     if isinstance(exponent, int) and 0 < exponent < 64 and not x.is_floating_point():
         return functools.reduce(torch.mul, [x] * exponent) * 1  # exact, unlike ONNX Runtime's
-    if exponent in (0.5, -0.5) and x.dtype != torch.float16:  # torch takes a root, which differs at -inf
+    if (
+        exponent in (0.5, -0.5) and x.dtype != torch.float16
+    ):  # torch takes a root, which differs at -inf
         return x.sqrt() if exponent > 0 else x.rsqrt()
     return NotImplemented
 
@@ -260,7 +266,8 @@ def _asinh(x: Tensor) -> Tensor:
 
 _for_float64(aten.clamp.default, _clamp)
 _for_float64(
-    aten.full_like.default, lambda x, v, dtype=None, **_: torch.full(x.shape, v, dtype=dtype or x.dtype)
+    aten.full_like.default,
+    lambda x, v, dtype=None, **_: torch.full(x.shape, v, dtype=dtype or x.dtype),
 )
 _for_float64(aten.hardtanh.default, lambda x, min_val=-1, max_val=1: x.clamp(min_val, max_val))
 _for_float64(aten.gelu.default, _gelu)

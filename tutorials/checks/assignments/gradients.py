@@ -159,7 +159,7 @@ def _played(run: Recording, rows: Rows) -> Rows:
     return _select(rows, run.step_of[rows.frame] < rows.played)
 
 
-def _select(rows: Rows, which: Indices) -> Rows:
+def _select(rows: Rows, which: np.typing.NDArray[np.bool_ | np.int64]) -> Rows:
     return Rows(rows.frame[which], rows.update[which], rows.played[which], rows.gradient[which])
 
 
