@@ -37,10 +37,11 @@ envs: $(VENV)/.with-envs
 lint: $(VENV)/.with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	@# mypy gets the source as it is installed, with agents/ and tutorials/ inside batchers/.
+	@# mypy and import-linter get the source as it is installed, with agents/ and tutorials/ inside batchers/.
 	rm -rf build/typed && mkdir -p build/typed
 	cp -R batchers build/typed && cp -R agents tutorials build/typed/batchers
 	$(BIN)/mypy
+	cd build/typed && $(abspath $(BIN))/lint-imports --no-cache $(CURDIR)/pyproject.toml
 
 docs: $(VENV)/.with-docs
 	$(BIN)/mkdocs build

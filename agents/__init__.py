@@ -4,12 +4,12 @@ from . import a2c, ddpg, dpo, dqn, impala, networks, ppo, reinforce, runs, sac, 
 from .algorithms import load_config, resume
 from .networks import ActorCritic, DeterministicAgent, DistillationAgent, QAgent, SquashedAgent
 from .runs import TrainingConfig
-from .runs.comparing import compare_runs
-from .runs.evaluation import Evaluator, evaluate
-from .runs.loading import load_agent
-from .runs.plotting import plot_runs
-from .runs.policy import Policy, export_policy, load_policy
-from .runs.video import record_video
+from .tools.comparing import compare_runs
+from .tools.evaluation import Evaluator, evaluate
+from .tools.loading import load_agent
+from .tools.plotting import plot_runs
+from .tools.predict import Policy, export_policy, load_policy
+from .tools.video import record_video
 
 __all__ = [
     "ActorCritic",

@@ -24,16 +24,16 @@ from . import algorithms
 from .algorithms import ALGORITHMS, load_config
 from .runs import Progress, TrainingConfig
 from .runs.checkpoints import saved_step
-from .runs.comparing import compare_runs
-from .runs.evaluation import evaluate
+from .runs.distributed import is_first_rank
 from .runs.folder import default_folders
-from .runs.joining import is_first_rank
-from .runs.names import algorithm_module, is_users_frame
 from .runs.periodic_evaluation import EvaluationError
-from .runs.plotting import plot_runs
-from .runs.policy import export_policy
-from .runs.presets import preset_for
-from .runs.video import record_video
+from .settings.names import algorithm_module, is_users_frame
+from .settings.presets import preset_for
+from .tools.comparing import compare_runs
+from .tools.evaluation import evaluate
+from .tools.plotting import plot_runs
+from .tools.predict import export_policy
+from .tools.video import record_video
 
 Trust = Annotated[
     FlagCreatePairsOff[bool],

@@ -3,22 +3,22 @@
 from pathlib import Path as _Path
 
 from . import datasets, distributions, exploration, losses, normalization, returns
-from .agent import Agent
 from .backends.process.launching import prestart_workers
 from .buffers.n_step import NStep
 from .buffers.replay_buffer import ReplayBuffer
 from .buffers.sequence_buffer import SequenceBuffer
 from .collection.episodes import EpisodeBatcher
-from .collection.exporting import to_onnx
 from .collection.segments import SegmentBatcher
+from .compile.exporting import to_onnx
+from .core.agent import Agent
+from .core.replay import replay
 from .data.dict_tensor import DictTensor
 from .data.temporal import TemporalDictTensor
-from .environments import teaching as _teaching
+from .environments import builtin as _builtin
 from .environments.making import VectorEnvs, env_spaces
 from .environments.spaces import flatten_space
 from .logs.logger import Logger
-from .logs.table import read_runs
-from .replaying import replay
+from .logs.metrics_csv import read_runs
 from .worker.messages import WorkerError
 
 __version__ = "0.2.0.dev0"
@@ -48,7 +48,7 @@ __all__ = [
     "to_onnx",
 ]
 
-_teaching.register()
+_builtin.register()
 
 # In a checkout, `batchers.agents` and `batchers.tutorials` lie beside this package, not inside it.
 if not (_Path(__file__).parent / "agents").is_dir():

@@ -18,13 +18,13 @@ import torch
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from ._utils.validation import whole_number
 from .data import schema
 from .data.arrays import Array, Arrays
 from .data.dict_tensor import DictTensor
 from .data.temporal import TemporalDictTensor
 from .environments.making import EnvSource, Spaces, env_spaces
 from .environments.spaces import Leaf, leaves, nest
-from .validation import whole_number
 
 __all__ = ["from_minari", "to_minari"]
 

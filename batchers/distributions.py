@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from .core.random_streams import GivenNoise, acting, acting_device, noise
 from .data.arrays import Array
-from .streams import GivenNoise, acting, acting_device, noise
 
 __all__ = ["Beta", "Categorical", "Gaussian", "SquashedGaussian", "rand", "randn"]
 

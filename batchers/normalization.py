@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ._utils.validation import fraction
 from .data.temporal import TemporalDictTensor, streams_of
-from .validation import fraction
 
 __all__ = ["ObservationNormalizer", "RewardNormalizer"]
 

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ._utils.validation import fraction
 from .data.temporal import TemporalDictTensor
-from .validation import fraction
 
 __all__ = ["discounted_returns", "gae", "q_target", "td_target", "unified_returns", "vtrace"]
 

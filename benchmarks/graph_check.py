@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import tyro
 
-from batchers.worker import compiled
+from batchers.worker import compiled_policy
 
 from . import tasks
 from .contenders import ours
@@ -25,8 +25,8 @@ TASKS = {"CartPole": tasks.CARTPOLE, "5-step segments": tasks.SHORT, "GRU agent"
 @contextlib.contextmanager
 def unchecked():
     with (
-        mock.patch.object(compiled, "CHECK_EVERY", 2**62),
-        mock.patch.object(compiled.CompiledPolicy, "_follow_agent", lambda self: None),
+        mock.patch.object(compiled_policy, "CHECK_EVERY", 2**62),
+        mock.patch.object(compiled_policy.CompiledPolicy, "_follow_agent", lambda self: None),
     ):
         yield
 
@@ -47,7 +47,7 @@ def main(rounds: int = 301) -> None:
     torch.set_num_threads(1)
     for name, task in TASKS.items():
         task = task._replace(n_envs=task.n_envs // 2)  # the share of one of two workers
-        n_batches = -(-compiled.CHECK_EVERY // task.n_timesteps)
+        n_batches = -(-compiled_policy.CHECK_EVERY // task.n_timesteps)
         with ours(task, compile=True, n_workers=0) as collect:
             collect(n_batches)  # the export, and the first steps' checks
             modes = {"checked": contextlib.nullcontext, "unchecked": unchecked}

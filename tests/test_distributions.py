@@ -4,8 +4,8 @@ import math
 import pytest
 import torch
 
+from batchers.core.random_streams import Streams
 from batchers.distributions import Beta, Categorical, Gaussian, SquashedGaussian, rand, randn
-from batchers.streams import Streams
 from tests.helpers import close
 
 N = 20_000

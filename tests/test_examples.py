@@ -42,7 +42,7 @@ def private_names(source):
     [
         ("from batchers.data.dict_tensor import unchecked", "unchecked"),
         ("from batchers.losses import value_loss, _real", "_real"),
-        ("import batchers.streams", "batchers.streams"),
+        ("import batchers.core.random_streams", "batchers.core.random_streams"),
         ("batch._tensors", "_tensors"),
     ],
 )

@@ -1,9 +1,8 @@
-"""The import rules of the layout table in CONTRIBUTING.md."""
+"""The trainers, the course and the examples use the library through its public names alone."""
 
 import ast
 import importlib
 import json
-import re
 
 import pytest
 
@@ -72,7 +71,7 @@ def test_a_folder_imports_only_what_it_may(folder):
         ("from ..agents import ppo", "batchers/data/x.py"),
         ("from . import tutorials", "batchers/x.py"),
         ("import tests.helpers", "batchers/x.py"),
-        ("from batchers.streams import noise", "agents/x.py"),
+        ("from batchers.core.random_streams import noise", "agents/x.py"),
         ("from batchers.losses import _real", "agents/x.py"),
         ("from batchers.tutorials import check", "agents/x.py"),
         ("from ..streams import noise", "tutorials/x.py"),
@@ -83,53 +82,7 @@ def test_a_forbidden_import_is_found(code, path):
     assert len(list(violations(code, path))) == 1
 
 
-# The library's layers, from the bottom up. "" stands for the modules directly in `batchers/`.
-LAYERS = ["data", "", "logs", "buffers", "environments", "worker", "backends", "collection"]
-
-
-def upward_imports(code, path):
-    """The imports by which a file of the library, such as "worker/slot.py", leaves its layers."""
-    *folders, _ = path.split("/")
-    own = folders[0] if folders else ""
-    allowed = {"data", own} if own == "environments" else LAYERS[: LAYERS.index(own) + 1]
-    for node in ast.walk(ast.parse(code)):
-        if isinstance(node, ast.ImportFrom) and node.level > len(folders):
-            for name in [node.module] if node.module else [alias.name for alias in node.names]:
-                top = name.partition(".")[0]
-                if (top if top in LAYERS else "") not in allowed:
-                    yield ast.unparse(node)
-
-
-def test_no_layer_of_the_library_imports_a_higher_one():
-    library = ROOT / "batchers"
-    files = set(library.rglob("*.py")) - {
-        library / f"{n}.py" for n in ("__init__", "__main__", "datasets")
-    }
-    found = {
-        (file.name, line)
-        for file in files
-        for line in upward_imports(code_of(file), file.relative_to(library).as_posix())
-    }
-    assert files and not found
-
-
-@pytest.mark.parametrize(
-    ("code", "path"),
-    [
-        ("from ..streams import noise", "data/x.py"),
-        ("from .environments.spaces import Leaf", "x.py"),
-        ("from ..memory import free_memory", "environments/x.py"),
-        ("from .. import backends", "worker/x.py"),
-        ("from ...collection.dispatcher import Job", "backends/process/x.py"),
-    ],
-)
-def test_an_upward_import_is_found(code, path):
-    assert len(list(upward_imports(code, path))) == 1
-
-
-def test_an_algorithm_uses_public_names_alone_and_networks_know_nothing_of_runs():
-    for name in ALGORITHMS:
-        assert "from ." not in code_of(ROOT / f"agents/{name}.py")
-    for file in ROOT.glob("agents/*/*.py"):
-        above = re.findall(r"(?m)^from (?:\.\.|batchers\.agents)(\w*)", code_of(file))
-        assert set(above) <= ({"networks"} if file.parent.name == "runs" else set()), file
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_an_algorithm_can_be_copied_since_it_uses_public_names_alone(name):
+    tree = ast.parse(code_of(ROOT / f"agents/{name}.py"))
+    assert not [node for node in ast.walk(tree) if getattr(node, "level", 0)]

@@ -11,7 +11,7 @@ from torch import nn
 
 from batchers import EpisodeBatcher, SegmentBatcher, replay
 from batchers.agents import ActorCritic, QAgent
-from batchers.pieces import pieces_of
+from batchers.core.sequences import pieces_of
 from tests.helpers import Counter, Counting, Recurrent, close, spoiled
 
 

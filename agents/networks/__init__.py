@@ -5,10 +5,7 @@ from .deterministic_agent import Critic, DeterministicAgent, TwinCritic
 from .distillation_agent import ChoiceNetwork, DistillationAgent, GaussianCritic
 from .encoders import observe, shared
 from .layers import polyak_update, target_of
-from .q_agent import QAgent, compressed
-from .squashed_agent import SquashedAgent
-from .trust_region import trust_region_step
-from .updates import (
+from .optimization import (
     adam,
     explained_variance,
     gradient_step,
@@ -18,6 +15,9 @@ from .updates import (
     standardized,
     updates_due,
 )
+from .q_agent import QAgent, compressed
+from .squashed_agent import SquashedAgent
+from .trust_region import trust_region_step
 
 __all__ = [
     "ActorCritic",

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from batchers import DictTensor, TemporalDictTensor
 
-from .ranks import joined
+from .collectives import joined
 
 
 class OwnEncoder(nn.Module):

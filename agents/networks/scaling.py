@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from batchers.normalization import ObservationNormalizer
 
-from .ranks import joined
+from .collectives import joined
 
 _MOST_PIXELS = 2**20  # numbers per batch that an image's statistics are taken from
 

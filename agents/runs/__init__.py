@@ -1,10 +1,10 @@
 """What every algorithm needs besides its mathematics: settings, a task, and the record of a run."""
 
-from .config import TrainingConfig, seed_for
+from ..settings.config import TrainingConfig, seed_for
+from .in_flight import Overlap
 from .learner import BaseLearner
 from .metrics import OnLog, Progress
 from .run import Run
-from .streams import Overlap
 from .task import Task, successor
 
 __all__ = [

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .names import is_users
+from ..settings.names import is_users
 
 TORCH_ATTRIBUTES = set(vars(nn.Module()))
 _SCALARS = (type(None), bool, int, float, str)

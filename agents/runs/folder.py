@@ -15,11 +15,11 @@ from typing import Any
 
 import filelock
 
+from ..settings.config import INCIDENTAL, TrainingConfig
+from ..settings.flags import wrappers_from_json
+from ..settings.keywords import from_json
+from ..settings.names import PARTS
 from .checkpoints import check_version, load_checkpoint, replace
-from .config import INCIDENTAL, TrainingConfig
-from .flags import wrappers_from_json
-from .keywords import from_json
-from .names import PARTS
 
 CONFIG_VERSION = 2
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)

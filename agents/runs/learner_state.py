@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from ..networks.own_encoder import OwnEncoder
+from ..settings.config import TrainingConfig
 from .attributes import (
     UNSAVED,
     Snapshot,
@@ -23,7 +24,6 @@ from .attributes import (
     restored,
     snapshot,
 )
-from .config import TrainingConfig
 from .learner import BaseLearner
 from .task import Task
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from batchers import Agent, TemporalDictTensor
 
-from ..networks.ranks import gathered
+from ..networks.collectives import gathered
 
 Progress = Callable[[int, dict[str, float]], None]  # gets the step and the latest returns
 OnLog = Callable[[int, dict[str, float], Agent], bool | None]  # a logged row; False ends the run

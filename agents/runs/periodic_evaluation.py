@@ -7,9 +7,9 @@ from typing import Any
 
 from batchers import read_runs
 
+from ..settings.config import TrainingConfig, seed_for
 from .checkpoints import load_checkpoint
-from .config import TrainingConfig, seed_for
-from .generators import own_turn
+from .global_rng import own_turn
 from .learner import BaseLearner
 from .saving import Saver
 from .scoring import Scorer, is_cooperative, returns_by_player

@@ -11,8 +11,8 @@ from typing import Any
 
 import batchers
 
+from ..settings.names import is_users
 from .checkpoints import check_version, replace
-from .names import is_users
 
 RECORD_VERSION = 1
 

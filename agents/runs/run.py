@@ -10,25 +10,25 @@ from torch import Tensor
 
 from batchers import EpisodeBatcher, Logger, SegmentBatcher, TemporalDictTensor
 
-from ..networks.ranks import gathered, n_ranks, rank
+from ..networks.collectives import gathered, n_ranks, rank
+from ..settings.config import TrainingConfig, require_within_limits, seed_for
+from ..settings.names import algorithm_name
 from .checkpoints import storable
-from .config import TrainingConfig, require_within_limits, seed_for, seeded
-from .finite import require_learnable
+from .distributed import device_of_rank, joined_ranks
 from .folder import create_run, last_checkpoint, load_part, occupied, write_config
-from .generators import generator_states, others_turn, set_generator_states
-from .joining import device_of_rank, joined_ranks
-from .journal import Journal
+from .global_rng import generator_states, others_turn, seeded, set_generator_states
+from .in_flight import InFlight
 from .learner import BaseLearner
 from .learner_state import LearnerState
 from .metrics import Metrics, OnLog, Progress
-from .names import algorithm_name
+from .monitoring import Journal
+from .nan_checks import require_learnable
 from .periodic_evaluation import PeriodicEvaluation
 from .provenance import code_digest, write_record
+from .rendering import film
 from .saving import Saver
-from .stopping import Stopper
-from .streams import InFlight
+from .signals import Stopper
 from .task import Task
-from .video import film
 
 AnyBatcher = TypeVar("AnyBatcher", SegmentBatcher, EpisodeBatcher)
 

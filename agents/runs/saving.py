@@ -8,9 +8,9 @@ from typing import Any
 from batchers import Logger
 
 from .checkpoints import save_checkpoint
-from .finite import not_finite
 from .learner import BaseLearner
 from .learner_state import LearnerState
+from .nan_checks import not_finite
 from .task import Task
 
 _PATIENCE = 60.0  # seconds that the end of a run waits for a reader to let go of a file

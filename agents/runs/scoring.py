@@ -12,7 +12,7 @@ from batchers import Agent, DictTensor, SegmentBatcher, flatten_space
 
 from ..networks import ActorCritic
 from ..networks.heads import per_row
-from .generators import own_turn
+from .global_rng import own_turn
 from .task import Task
 
 T = TypeVar("T")

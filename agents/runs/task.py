@@ -23,8 +23,11 @@ from batchers import (
 from ..networks.encoders import Encoders
 from ..networks.heads import n_choices
 from ..networks.own_encoder import OwnEncoder
-from .config import TrainingConfig
-from .environments import (
+from ..settings.config import TrainingConfig
+from ..settings.families import family_of
+from ..settings.names import is_id, name_of, resolve
+from .upgrades import CHECKPOINT_VERSION, conventions_of
+from .wrappers import (
     MaskInInfo,
     Wrappers,
     ends_at_lost_life,
@@ -36,9 +39,6 @@ from .environments import (
     with_whole_games,
     wrapped,
 )
-from .families import family_of
-from .names import is_id, name_of, resolve
-from .upgrades import CHECKPOINT_VERSION, conventions_of
 
 Env = gym.Env[Any, Any]
 

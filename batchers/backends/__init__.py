@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from ..worker.messages import Memory, Message, Order, Setup
+from ..data.arrays import Memory
+from ..worker.messages import Message, Order, Setup
 from .caller import CallerBackend
 from .process.backend import ProcessBackend
 from .ray.backend import RayBackend

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from ..interrupts import uninterrupted
-from ..worker.generators import global_generators, seed_global_generators, set_global_generators
+from .._utils.interrupts import uninterrupted
+from ..worker.global_rng import global_generators, seed_global_generators, set_global_generators
 from ..worker.messages import Message, Order, Setup
 from ..worker.worker import Worker
 from .local_memory import LocalMemory

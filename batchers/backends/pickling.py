@@ -14,11 +14,11 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from ..worker.bytecode import is_local
-from ..worker.generators import seed_global_generators
+from ..weights.bytecode import is_local
+from ..weights.layout import unsendable
+from ..weights.user_modules import Sources
+from ..worker.global_rng import seed_global_generators
 from ..worker.messages import Failure, Setup
-from ..worker.sources import Sources
-from ..worker.weights import unsendable
 
 
 def pickle_setup(setup: Setup, elsewhere: bool = False) -> bytes:

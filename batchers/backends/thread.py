@@ -8,8 +8,8 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 
+from ..weights.layout import copy_agent
 from ..worker.messages import Message, Order, Setup
-from ..worker.weights import copy_agent
 from ..worker.worker import Worker
 from .inbox import Inbox
 from .local_memory import LocalMemory

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from .._utils.validation import fraction, whole_number
 from ..data.dict_tensor import DictTensor, unchecked
 from ..data.schema import is_produced
 from ..data.temporal import TemporalDictTensor, streams_of
-from ..validation import fraction, whole_number
 
 _NEEDED = ("episode_start", "_reward", "_terminated", "_truncated")
 

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._utils.interrupts import uninterrupted
+from .._utils.memory import require_memory
+from .._utils.validation import fraction, whole_number
 from ..data.arrays import Array, Arrays
 from ..data.dict_tensor import DictTensor, unchecked
 from ..data.temporal import TemporalDictTensor
-from ..interrupts import uninterrupted
-from ..memory import require_memory
-from ..validation import fraction, whole_number
-from .stacks import Stacks, stacks_among
+from .frame_stack import Stacks, stacks_among
 from .sum_tree import SumTree
 
 # Of `state_dict`, which is written in the lowest version that can hold it. Version 2 added

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._utils.validation import whole_number
 from ..data.arrays import Array
 from ..data.temporal import TemporalDictTensor
-from ..validation import whole_number
+from .frame_stack import Stacks, stacks_among
 from .replay_buffer import ReplayBuffer
-from .stacks import Stacks, stacks_among
 
 
 class SequenceBuffer:

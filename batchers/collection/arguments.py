@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._utils.validation import whole_number
 from ..data.arrays import Arrays
 from ..data.schema import is_action, is_reserved
-from ..validation import whole_number
 
 Info = Mapping[str, Any]
 

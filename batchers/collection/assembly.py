@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..data.arrays import Array, Arrays, opaque, wider
+from .._utils.memory import require_memory
+from ..data.arrays import Array, Arrays, Memory, opaque, wider
 from ..data.schema import Schema, batch_dtype
 from ..data.temporal import TemporalDictTensor, unchecked_batch
-from ..memory import require_memory
-from ..worker.messages import Memory, WorkerError
+from ..worker.messages import WorkerError
 from ..worker.slot import read_slot
 from .dispatcher import Job
 

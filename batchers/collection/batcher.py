@@ -14,24 +14,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..agent import Agent
+from .._utils.interrupts import uninterrupted
+from .._utils.memory import require_memory
+from .._utils.validation import require_device, whole_number
 from ..backends import open_backend
+from ..core.agent import Agent
 from ..data.arrays import Array, Arrays
 from ..data.temporal import TemporalDictTensor
 from ..environments.making import EnvMaker, EnvSource
 from ..environments.spaces import leaves
-from ..interrupts import uninterrupted
-from ..memory import require_memory
-from ..validation import require_device, whole_number
+from ..weights.updates import Updates
 from ..worker.calls import Outcome
 from ..worker.messages import Request, Setup, WorkerError
 from .arguments import Info, checked_info_keys, parsed_device, per_row
 from .assembly import assemble
+from .diagnostics import ActionMaskCheck, InfoKeyCheck
 from .dispatcher import Dispatcher, Job
-from .notices import ActionMaskCheck, InfoKeyCheck
 from .seeds import Seeds
-from .states import packed, unpacked, worker_states
-from .updates import Updates
+from .state_format import packed, unpacked, worker_states
 
 if TYPE_CHECKING:
     from typing import Self

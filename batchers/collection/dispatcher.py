@@ -12,15 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._utils.interrupts import uninterrupted
 from ..backends import Backend
 from ..backends.process.backend import ProcessBackend
 from ..backends.process.launching import prestart_workers
+from ..compile.graph import Example
 from ..data.arrays import Array, Arrays
 from ..environments.making import check_same_spaces
-from ..interrupts import uninterrupted
+from ..weights.layout import WeightMemory
 from ..worker.messages import (
     Call,
-    Example,
     Failure,
     Message,
     NeedsGraph,
@@ -31,7 +32,6 @@ from ..worker.messages import (
     Setup,
     WorkerError,
 )
-from ..worker.weights import WeightMemory
 
 START_LIMIT = 600.0  # seconds for the workers to make their environments
 PATIENCE = 60.0  # seconds of waiting without a timeout, before a warning
@@ -75,7 +75,7 @@ class Dispatcher:
         in_processes = isinstance(self.backend, ProcessBackend)
         with prestart_workers(first.n_threads) if in_processes else contextlib.nullcontext():
             if first.compile:
-                from .compiling.compiler import Compiler  # slow, so it overlaps the workers' start
+                from ..compile.compiler import Compiler  # slow, so it overlaps the workers' start
 
                 self._compiler = Compiler(first.agent, n_rows=len(first.envs))  # the largest share
             self.backend.start(self._setups)

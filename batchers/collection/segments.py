@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..agent import Agent
+from .._utils.interrupts import uninterrupted
+from .._utils.validation import whole_number
+from ..core.agent import Agent
 from ..data.arrays import Arrays
 from ..data.temporal import TemporalDictTensor
 from ..environments.making import EnvSource
-from ..interrupts import uninterrupted
-from ..validation import whole_number
 from ..worker.messages import Request
 from .arguments import Info
 from .batcher import Batcher

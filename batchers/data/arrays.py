@@ -1,6 +1,6 @@
 """NumPy arrays, in which steps travel until they become a batch of tensors."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,3 +32,10 @@ def opaque(array: Array) -> Array:
         return array.view(f"V{array.itemsize}")
     flat = array.reshape(len(array), -1)
     return flat.view(f"V{flat.shape[1] * flat.itemsize}")[:, 0]
+
+
+class Memory(Protocol):
+    """Bytes that both a batcher and a worker can reach."""
+
+    def view(self, size: int) -> Array:
+        """The first `size` bytes as uint8. The memory grows if need be, and keeps its contents."""

@@ -17,8 +17,8 @@ import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from .games import as_game
-from .resets import accept_options
+from .pettingzoo_adapters import as_game
+from .reset_without_options import accept_options
 from .spaces import leaves
 
 Env = gym.Env[Any, Any]

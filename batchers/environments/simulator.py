@@ -10,9 +10,9 @@ import numpy as np
 from ..data.arrays import Array, Arrays
 from ..data.schema import Schema, received
 from .actions import Actions
+from .env_state import EnvState
 from .infos import Infos
 from .making import EnvMaker, Spaces
-from .saving import EnvState
 from .spaces import leaves
 
 TOO_LONG = "an episode was too long for all its actions to be kept"
@@ -107,7 +107,7 @@ class Simulator(ABC):
         """
 
     def save_environments(self) -> dict[str, Any]:
-        """What outlasts an episode (see `saving.py`), and the `problems` in saving it."""
+        """What outlasts an episode (see `env_state.py`), and the `problems` in saving it."""
         problems: list[str] = []
         members = [own.state_dict(problems) for own in self.states]
         return {"members": members, "problems": problems}

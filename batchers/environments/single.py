@@ -8,9 +8,9 @@ import numpy as np
 from numpy import ndarray
 
 from ..data.arrays import Array, Arrays
+from .env_state import EnvState
+from .episode_replay import End, Episode
 from .making import OLD_GYM, Env, EnvMaker, check_same_spaces
-from .replays import End, Episode
-from .saving import EnvState
 from .simulator import TOO_LONG, NotRestored, Record, Simulator, called, one_number
 from .spaces import write_frame
 

@@ -9,12 +9,12 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from ..data.arrays import Array, Arrays
 from .autoreset import LostLives, Mode, autoreset_mode, resets_partly
-from .finals import OverwriteCheck
+from .env_state import EnvState
+from .final_observations import OverwriteCheck
 from .making import EnvMaker
-from .members import Member, RemoteMembers
-from .saving import EnvState
 from .simulator import NotRestored, Record, Simulator, called
 from .spaces import write_frame
+from .sub_environments import Member, RemoteMembers
 
 
 class VectorSimulator(Simulator):

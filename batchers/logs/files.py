@@ -7,7 +7,7 @@ import weakref
 from collections import deque
 from pathlib import Path
 
-from ..interrupts import uninterrupted
+from .._utils.interrupts import uninterrupted
 
 
 def find_files(folder: Path, name: str) -> list[Path]:

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, SupportsFloat, SupportsIndex
 
 from .files import Appender, Folder
+from .metrics_csv import ESCAPED, csv_row, drop_rows_after
 from .spreadsheets import COLUMNS
-from .table import ESCAPED, csv_row, drop_rows_after
 
 if TYPE_CHECKING:
     from typing import Self

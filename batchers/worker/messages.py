@@ -1,30 +1,23 @@
 """What a batcher and its workers say to each other. Steps and weights travel through `Memory`."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
-from ..agent import Agent
-from ..data.arrays import Array, Arrays
+from ..compile.graph import Example, Graph
+from ..core.agent import Agent
+from ..data.arrays import Arrays
 from ..data.schema import Schema
 from ..environments.infos import Missing
 from ..environments.making import EnvMaker, Spaces
-from .graph import Graph, Groups, Signature
-from .weights import WeightLayout
+from ..weights.layout import WeightLayout
 
 
 class WorkerError(RuntimeError):
     """A worker raised or died. The message names it, its environment, and the cause."""
 
     __module__ = "batchers"
-
-
-class Memory(Protocol):
-    """Bytes that both a batcher and a worker can reach."""
-
-    def view(self, size: int) -> Array:
-        """The first `size` bytes as uint8. The memory grows if need be, and keeps its contents."""
 
 
 @dataclass
@@ -81,13 +74,6 @@ class Reply(NamedTuple):
     running: list[int]  # the rows that can go on
     missing_keys: Missing | None  # the required info keys that have never come, if any
     inherited: dict[int, Inherited]  # the rows whose first episode had an earlier `env_info`
-
-
-class Example(NamedTuple):
-    """The inputs of a step that a worker has no graph for."""
-
-    signature: Signature
-    inputs: Groups
 
 
 class NeedsGraph(NamedTuple):

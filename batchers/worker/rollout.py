@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..core.random_streams import Streams
 from ..data.schema import received
 from ..environments.simulator import NotRestored, Simulator
-from ..streams import Streams
-from .checks import AgentChecks
-from .compiled import CompiledPolicy
+from .agent_checks import AgentChecks
+from .compiled_policy import CompiledPolicy
+from .eager_policy import Policy
 from .history import History
 from .messages import Reply, Request, Setup
-from .options import OptionTracker
-from .policy import Policy
 from .record import Record
+from .reset_options import OptionTracker
 from .schedule import Schedule
 from .slot import Slot
 

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from ..data.arrays import Array, opaque
+from .._utils.memory import require_memory
+from ..data.arrays import Array, Memory, opaque
 from ..data.schema import Schema, copy_steps, step_dtype
-from ..memory import require_memory
-from .messages import Memory
 from .record import Record
 
 _UNCHECKED = 2**24  # bytes; asking the system what is free takes longer than filling a small slot

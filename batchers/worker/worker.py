@@ -8,21 +8,22 @@ from typing import Any
 
 import torch
 
-from ..environments.games import Game
-from ..environments.players import GameSimulator
+from .._utils.validation import require_device
+from ..data.arrays import Memory
+from ..environments.multi_agent import GameSimulator
+from ..environments.pettingzoo_adapters import Game
 from ..environments.simulator import Simulator
 from ..environments.single import SingleSimulator
 from ..environments.vector import VectorSimulator
-from ..validation import require_device
+from ..weights.layout import WeightMemory
+from ..weights.user_modules import Sources
 from .calls import Outcome, outcome_of
-from .compiled import CompiledPolicy, Paused
-from .generators import global_generators, set_global_generators
-from .messages import Call, Failure, Memory, NeedsGraph, Order, Ready, Reply, Request, Result, Setup
+from .compiled_policy import CompiledPolicy, Paused
+from .global_rng import global_generators, set_global_generators
+from .messages import Call, Failure, NeedsGraph, Order, Ready, Reply, Request, Result, Setup
+from .multi_agent_rollout import GameRollout
 from .rollout import Rollout
-from .seats import GameRollout
 from .slot import Slot
-from .sources import Sources
-from .weights import WeightMemory
 
 
 class Worker:

@@ -13,7 +13,7 @@ import torch
 from batchers import SegmentBatcher, TemporalDictTensor
 from batchers.agents import resume
 from batchers.agents.algorithms import ALGORITHMS
-from batchers.agents.networks.ranks import together
+from batchers.agents.networks.collectives import together
 from batchers.agents.runs import Task
 from tests.agents.encoder_zoo import Regularised
 from tests.agents.probes import config, train

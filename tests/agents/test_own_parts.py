@@ -13,7 +13,7 @@ from batchers import VectorEnvs, read_runs
 from batchers.agents import compare_runs, evaluate, load_agent, load_config, record_video, resume
 from batchers.agents.algorithms import ALGORITHMS
 from batchers.agents.cli import main
-from batchers.agents.runs.comparing import interquartile_mean
+from batchers.agents.tools.comparing import interquartile_mean
 from tests.agents import own_parts
 from tests.agents.probes import train
 from tests.helpers import ROOT

@@ -9,7 +9,7 @@ import torch
 
 from batchers import read_runs
 from batchers.agents import evaluate, resume
-from batchers.agents.runs.joining import device_of_rank
+from batchers.agents.runs.distributed import device_of_rank
 from tests.agents.test_resume import assert_same_run, saved
 from tests.helpers import ROOT, linux
 

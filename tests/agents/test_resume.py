@@ -88,7 +88,7 @@ def test_a_run_that_is_stopped_twice_ends_as_one_that_was_not(
 ):
     pytest.importorskip(needs)
     monkeypatch.setattr("batchers.agents.runs.run._LOG_POINTS", 3)  # so that stops split a row
-    monkeypatch.setattr("batchers.agents.runs.journal._PROGRESS_EVERY", 0)
+    monkeypatch.setattr("batchers.agents.runs.monitoring._PROGRESS_EVERY", 0)
     settings, folder = settings | {"steps": 400}, tmp_path / "stopped"
     with pytest.raises(KeyboardInterrupt):
         train(algorithm, env, interrupt_at(90), logdir=folder, **settings)

@@ -10,8 +10,8 @@ import pytest
 from batchers.agents import load_config, ppo
 from batchers.agents.algorithms import ALGORITHMS
 from batchers.agents.cli import main
-from batchers.agents.runs.families import FAMILIES
-from batchers.agents.runs.presets import PRESETS
+from batchers.agents.settings.families import FAMILIES
+from batchers.agents.settings.presets import PRESETS
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 

@@ -7,8 +7,9 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from batchers import EpisodeBatcher, flatten_space, onnx_runtime, to_onnx
+from batchers import EpisodeBatcher, flatten_space, to_onnx
 from batchers.agents import export_policy, load_agent, load_policy
+from batchers.compile import onnx_runtime
 from tests.agents import own_parts
 from tests.agents.probes import train
 from tests.helpers import Counter, Recurrent, close, counter

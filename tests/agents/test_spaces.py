@@ -12,10 +12,11 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from batchers import SegmentBatcher, onnx_runtime
+from batchers import SegmentBatcher
 from batchers.agents import ActorCritic, evaluate, export_policy, load_agent, load_policy, resume
 from batchers.agents.algorithms import ALGORITHMS
 from batchers.agents.networks.images import image_axes
+from batchers.compile import onnx_runtime
 from tests.agents.probes import train
 from tests.collection.reference import flat
 

@@ -50,7 +50,7 @@ SETTINGS = {
     [("reinforce", "CartPole-v1"), ("impala", "CartPole-v1"), ("sac", "Pendulum-v1")],
 )
 def test_an_interrupted_run_ends_as_an_unbroken_one(tmp_path, monkeypatch, algorithm, env):
-    monkeypatch.setattr("batchers.agents.runs.journal._PROGRESS_EVERY", 0)
+    monkeypatch.setattr("batchers.agents.runs.monitoring._PROGRESS_EVERY", 0)
     folder = tmp_path / "stopped"
     with pytest.raises(KeyboardInterrupt):
         train(algorithm, env, interrupt_at(150), logdir=folder, **SETTINGS)
@@ -63,7 +63,7 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(tmp_path, monkeypatch, algor
 def test_a_killed_run_with_worker_processes_ends_as_an_unbroken_one(tmp_path):
     code = """
         import signal
-        from batchers.agents.runs import journal
+        from batchers.agents.runs import monitoring
         from tests.agents.probes import train
         from tests.agents.test_resume import saved
         from tests.agents.test_stateful_wrappers import SETTINGS
@@ -73,7 +73,7 @@ def test_a_killed_run_with_worker_processes_ends_as_an_unbroken_one(tmp_path):
                 os.kill(os.getpid(), signal.SIGKILL)
             time.sleep(0.1)
 
-        journal._PROGRESS_EVERY = 0
+        monitoring._PROGRESS_EVERY = 0
         more = {"steps": 2000, "n_workers": 2, "eval_every": 100}
         train("ppo", "CartPole-v1", kill, logdir="killed", **SETTINGS | more)
         """

@@ -11,7 +11,7 @@ import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 
 from batchers import SegmentBatcher, WorkerError
-from batchers.worker import sources
+from batchers.weights import user_modules
 from tests.helpers import Counter, Does, pids
 
 SETTINGS = """
@@ -164,8 +164,8 @@ def test_a_new_comment_is_harmless_and_a_module_is_compared_at_a_later_import(mo
 
 
 def test_a_value_too_large_to_send_is_compared(modules, monkeypatch):
-    monkeypatch.setattr(sources, "LARGEST", 2000)
-    monkeypatch.setattr(sources, "_records", {})
+    monkeypatch.setattr(user_modules, "LARGEST", 2000)
+    monkeypatch.setattr(user_modules, "_records", {})
     with pytest.raises(WorkerError, match="TABLE differs"):
         batcher_of(modules.world.World)
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from batchers import NStep, ReplayBuffer, SegmentBatcher
 from batchers.agents import resume
-from batchers.buffers import stacks
+from batchers.buffers import frame_stack as stacks
 from tests.agents.probes import train
 from tests.agents.test_resume import assert_same_run, interrupt_at, saved
 from tests.helpers import ROOT, Counter, Does

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from batchers import EpisodeBatcher, SegmentBatcher, SequenceBuffer, TemporalDictTensor, replay
 from batchers.agents.runs import Overlap
-from batchers.buffers import stacks
+from batchers.buffers import frame_stack as stacks
 from tests.buffers.test_frame_stack import Noise, stored_images
 from tests.helpers import ROOT, Counter, Counting, Does
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from batchers import EpisodeBatcher, SegmentBatcher, VectorEnvs
-from batchers.collection.states import packed, unpacked
+from batchers.collection.state_format import packed, unpacked
 from batchers.data.encoding import decode, encode
 from batchers.worker import history
 from tests.collection.test_state import relay, through_a_file

@@ -2,7 +2,8 @@ import psutil
 import pytest
 import torch
 
-from batchers import EpisodeBatcher, SegmentBatcher, WorkerError, memory
+from batchers import EpisodeBatcher, SegmentBatcher, WorkerError
+from batchers._utils import memory
 from batchers.collection import batcher as batcher_module
 from tests.helpers import Counter, Does, counter, linux, nothing_left, output_of, pids
 

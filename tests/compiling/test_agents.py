@@ -12,7 +12,7 @@ from torch import nn
 
 from batchers import Agent, EpisodeBatcher, SegmentBatcher, VectorEnvs, env_spaces, exploration
 from batchers.agents import ActorCritic, DeterministicAgent, DistillationAgent, QAgent
-from batchers.collection.compiling import export
+from batchers.compile import translation
 from batchers.distributions import Categorical, Gaussian
 from tests.helpers import ROOT, Counter, Does, Recurrent, close, counter
 from tests.test_docs import code_of
@@ -148,8 +148,8 @@ def test_a_vector_environment(n_envs):
 
 @slow
 def test_one_export_serves_every_worker_and_update_until_the_inputs_change(monkeypatch):
-    exports, translate = [], export.translate
-    monkeypatch.setattr(export, "translate", lambda *a: exports.append(0) or translate(*a))
+    exports, translate = [], translation.translate
+    monkeypatch.setattr(translation, "translate", lambda *a: exports.append(0) or translate(*a))
     agent = Does(lambda observation, info: {"seen": info.get("x", observation["reward"]) + 0})
     with EpisodeBatcher(agent, Counter, n_envs=4, max_pending=2, compile=True) as batcher:
         for n_episodes in (7, 1):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from batchers.worker.comparison import find_difference
+from batchers.compile.comparison import find_difference
 
 
 def difference(found, eager):

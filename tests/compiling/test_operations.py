@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from batchers import onnx_runtime
-from batchers.collection.compiling import export
+from batchers.compile import onnx_runtime, translation
 from tests.compiling import operations
 
 pytestmark = pytest.mark.compiled
@@ -31,11 +30,11 @@ class Evaluates(nn.Module):
 
 
 def compiled(module, inputs, max_rows=None):
-    model = export.translate(
-        export.trace(module, inputs, max_rows), list(inputs), list(module(inputs))
+    model = translation.translate(
+        translation.trace(module, inputs, max_rows), list(inputs), list(module(inputs))
     )
-    export.simplify(model)
-    session = onnx_runtime.load().InferenceSession(export.as_bytes(model))
+    translation.simplify(model)
+    session = onnx_runtime.load().InferenceSession(translation.as_bytes(model))
     return lambda tensors: session.run(None, {key: rows.numpy() for key, rows in tensors.items()})
 
 

@@ -11,9 +11,9 @@ from torch import nn
 
 from batchers import Agent, SegmentBatcher, WorkerError, env_spaces
 from batchers.agents import ActorCritic
-from batchers.worker import compiled
-from batchers.worker.captured import Captured
-from batchers.worker.graph import Session
+from batchers.compile.captured import Captured
+from batchers.compile.graph import Session
+from batchers.worker import compiled_policy
 from tests.compiling.test_agents import require_alike
 from tests.helpers import Counter, Does, counter
 
@@ -147,7 +147,7 @@ def test_a_graph_that_goes_wrong_late_is_caught_by_the_next_check(monkeypatch):
         with pytest.raises(ValueError, match=r'different values for "x": \S+ in the graph'):
             for _ in range(60):
                 batcher.collect()
-    assert 20 + len(steps) == compiled.CHECK_EVERY + 1
+    assert 20 + len(steps) == compiled_policy.CHECK_EVERY + 1
 
 
 class Tied(Agent):
@@ -178,8 +178,8 @@ def test_checking_every_step_raises_no_false_alarm_and_changes_no_bit(make, monk
     torch.manual_seed(0)
     agent, batches = make(), []
     for every in (1, 10**9):
-        monkeypatch.setattr(compiled, "CHECK_EVERY", every)
-        monkeypatch.setattr(compiled, "FIRST_CHECKS", 0)
+        monkeypatch.setattr(compiled_policy, "CHECK_EVERY", every)
+        monkeypatch.setattr(compiled_policy, "FIRST_CHECKS", 0)
         with SegmentBatcher(agent, "CartPole-v1", **SETTINGS | {"n_timesteps": 300}) as batcher:
             batches.append(batcher.collect())
     assert batches[0] == batches[1]

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from batchers import onnx_runtime
+from batchers.compile import onnx_runtime
 from tests.helpers import script
 
 SWITCH = "ORT_DISABLE_TELEMETRY"

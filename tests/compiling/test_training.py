@@ -4,7 +4,7 @@ import pytest
 
 from batchers.agents import load_agent, load_config, resume
 from batchers.agents.algorithms import ALGORITHMS
-from batchers.worker.graph import Session
+from batchers.compile.graph import Session
 from tests.agents.probes import train
 from tests.helpers import close
 

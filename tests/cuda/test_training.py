@@ -5,7 +5,7 @@ import torch
 
 from batchers.agents import evaluate, resume
 from batchers.agents.algorithms import ALGORITHMS
-from batchers.agents.runs.joining import device_of_rank
+from batchers.agents.runs.distributed import device_of_rank
 from tests.agents.encoder_zoo import Everything
 from tests.agents.probes import config, train
 from tests.agents.test_encoders import env_of

@@ -128,7 +128,7 @@ def test_an_info_key_that_would_read_as_zero_is_refused(kind, key, length, messa
     def info(self):
         return {"success": 1, "text": "hi", "stats": {"x": 1}}
 
-    monkeypatch.setattr("batchers.collection.notices._PATIENCE", 10 if length > 99 else 99)
+    monkeypatch.setattr("batchers.collection.diagnostics._PATIENCE", 10 if length > 99 else 99)
     with pytest.raises(ValueError, match=message):
         collect(kind(counter(length, info=info)), n_timesteps=10, info_keys=[key])
 

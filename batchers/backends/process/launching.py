@@ -20,8 +20,8 @@ from collections.abc import Callable, Iterator, MutableMapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from ...interrupts import uninterrupted
-from ...validation import whole_number
+from ..._utils.interrupts import uninterrupted
+from ..._utils.validation import whole_number
 from ...worker.messages import WorkerError
 
 FORK = sys.platform == "linux"

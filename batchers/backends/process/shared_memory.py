@@ -11,8 +11,8 @@ import tempfile
 
 import numpy as np
 
+from ..._utils.memory import free_memory
 from ...data.arrays import Array
-from ...memory import free_memory
 
 
 class SharedMemory:

@@ -1,0 +1,183 @@
+"""Makes a run's environment from its settings, and refuses wrappers that would mislead."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from ..settings.names import name_of
+
+Wrappers = list[tuple[Any, dict[str, Any]]]
+
+
+def wrapped(
+    make: Callable[..., Any], keywords: dict[str, Any], wrappers: Wrappers, limit: int | None = None
+) -> Any:
+    """`make(**keywords)`, inside `wrappers`, which see `limit` as the environment's time limit."""
+    env, inner = _call("The environment", make, keywords), None
+    if limit and wrappers and isinstance(env, gym.Env):
+        env = inner = InnerTimeLimit(env, limit)
+    for wrapper, own in wrappers:
+        env = _call(f"The wrapper {name_of(wrapper)}", functools.partial(wrapper, env), own)
+    return OuterStepCount(env, inner) if inner else env
+
+
+def ends_at_lost_life(env: Any) -> bool:
+    """Whether `AtariPreprocessing` ends the episodes of `env` when a life is lost."""
+    return any(vars(layer).get("terminal_on_life_loss") for layer in _layers(env))
+
+
+def with_whole_games(env: Any) -> Any:
+    """`env`, in which a lost life ends no episode, so that its score is the game's own."""
+    for layer in _layers(env):
+        if vars(layer).get("terminal_on_life_loss"):
+            layer.terminal_on_life_loss = False
+    return env
+
+
+def spec_with_code(name: str) -> EnvSpec:
+    """The spec of a known id, with its class in place of that one's name, so that it can travel."""
+    spec = gym.spec(name.rpartition(":")[2])
+    if not isinstance(spec.entry_point, str):
+        return spec
+    creator: Any = load_env_creator(spec.entry_point)
+    return dataclasses.replace(spec, entry_point=creator)
+
+
+def takes(make: Callable[..., Any], name: str) -> bool:
+    """Whether `make` can be called with this keyword."""
+    parameters = inspect.signature(make).parameters.values()
+    return any(p.name == name or p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def registration(spec: EnvSpec) -> dict[str, str]:
+    """What an id stands for, in words that are the same in every process and on every machine."""
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else _short_name(value)
+
+    def words(value: Any) -> str:
+        if isinstance(value, dict):
+            return str({str(key): words(part) for key, part in value.items()})
+        return json.dumps(value, default=plain, skipkeys=True)
+
+    found = {"entry_point": _short_name(spec.entry_point)}
+    found["max_episode_steps"] = words(spec.max_episode_steps)
+    found["wrappers"] = str([(each.name, words(each.kwargs)) for each in spec.additional_wrappers])
+    return found | {f"argument {key}": words(value) for key, value in spec.kwargs.items()}
+
+
+def refuse_misleading_wrappers(env: Any, name: str, training: bool) -> None:
+    """Refuse a wrapper around `env` under which evaluation would give a wrong score."""
+    for layer in _layers(env):
+        kinds = {kind.__name__ for kind in type(layer).__mro__}
+        inside = f"{name} is inside {type(layer).__name__}"
+        if "NormalizeObservation" in kinds or "obs_rms" in vars(layer):
+            raise ValueError(
+                f"{inside}, whose statistics would not reach evaluation or export. Take it out: "
+                "the ready-made networks standardise observations themselves, and an encoder of "
+                "your own can use nn.BatchNorm1d."
+            )
+        if kinds & {"ClipReward", "NormalizeReward"} and not training:
+            raise ValueError(
+                f"{inside}, so scores and the choice of best.pt would not be the environment's "
+                "own. Give it under train_wrappers, which evaluation leaves out. For the signs of "
+                "rewards there is clip_reward."
+            )
+
+
+def frame_stack_of(env: Any) -> int | None:
+    """How many images a frame of `env` stacks, if it is known to be a stack of images."""
+    keep_frames: tuple[type, ...] = (
+        gym.wrappers.TimeLimit,
+        gym.wrappers.OrderEnforcing,
+        gym.RewardWrapper,
+    )
+    keep_frames += MaskInInfo, OuterStepCount
+    outermost = next(layer for layer in _layers(env) if not isinstance(layer, keep_frames))
+    stacks = isinstance(outermost, gym.wrappers.FrameStackObservation)
+    if stacks or type(outermost).__name__ == "AtariVectorEnv":
+        shape: Any = getattr(env, "single_observation_space", env.observation_space).shape or ()
+        return int(shape[0]) if len(shape) >= 3 else None
+    return None
+
+
+class InnerTimeLimit(gym.wrappers.TimeLimit[Any, Any]):
+    """Shows the run's time limit to the wrappers around it, which counts the outermost one's steps.
+
+    It truncates only where both counts reach the limit together. Under a wrapper that repeats
+    actions they do not, and the batcher ends the episode.
+    """
+
+    def __init__(self, env: gym.Env[Any, Any], limit: int) -> None:
+        super().__init__(env, limit)
+        self._limit, self._steps, self.outer_steps = limit, 0, 0
+
+    @property
+    def spec(self) -> EnvSpec:  # type: ignore[override]
+        unregistered = EnvSpec(f"{type(self.unwrapped).__name__}-v0")
+        return dataclasses.replace(self.env.spec or unregistered, max_episode_steps=self._limit)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self._steps = self.outer_steps = 0
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._steps += 1
+        is_last = self._steps == self.outer_steps == self._limit
+        return observation, reward, terminated, truncated or is_last, info
+
+
+class OuterStepCount(gym.Wrapper[Any, Any, Any, Any]):
+    """Tells an `InnerTimeLimit` of each step that the outermost wrapper takes."""
+
+    def __init__(self, env: gym.Env[Any, Any], inner: InnerTimeLimit) -> None:
+        super().__init__(env)
+        self._inner = inner
+
+    def step(self, action: Any) -> Any:
+        self._inner.outer_steps += 1
+        return self.env.step(action)
+
+
+class MaskInInfo(gym.Wrapper[Any, Any, Any, Any]):
+    """Gives the result of an `action_masks()` method, as sb3-contrib reads it, in the info dict."""
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        return self._with_mask(*self.env.reset(seed=seed, options=options))
+
+    def step(self, action: Any) -> Any:
+        return self._with_mask(*self.env.step(action))
+
+    def _with_mask(self, *result: Any) -> Any:
+        mask = self.env.get_wrapper_attr("action_masks")()
+        return *result[:-1], {"action_mask": mask, **result[-1]}
+
+
+def _layers(env: Any) -> Iterator[Any]:
+    yield env
+    if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        yield from _layers(env.env)
+    elif isinstance(env, gym.vector.SyncVectorEnv):
+        yield from _layers(env.envs[0])
+
+
+def _short_name(value: Any) -> str:
+    return str(getattr(value, "__name__", type(value).__name__))
+
+
+def _call(what: str, make: Callable[..., Any], keywords: dict[str, Any]) -> Any:
+    try:
+        return make(**copy.deepcopy(keywords))  # it may change them
+    except (TypeError, ValueError, AssertionError, KeyError) as error:
+        raise ValueError(
+            f"{what} could not be made with the keywords {keywords}: {error!r}. Check their "
+            "names and values."
+        ) from error

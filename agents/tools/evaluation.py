@@ -1,0 +1,114 @@
+"""Scores of the greedy policy: beside a training run, and of a finished one."""
+
+import copy
+import math
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+from torch import Tensor
+
+from batchers import EpisodeBatcher, TemporalDictTensor
+
+from ..runs.folder import Folder
+from ..runs.global_rng import own_turn
+from ..runs.scoring import GREEDY, Scorer, returns_by_player
+from .loading import Checkpoint, load_run
+
+
+class Score(NamedTuple):
+    """How the weights that training had at `step` played."""
+
+    step: int
+    weights: dict[str, Tensor]
+    episodes: TemporalDictTensor
+
+
+class Evaluator:
+    """Keeps one evaluation at a time going in `batcher`, without making training wait for it."""
+
+    def __init__(self, batcher: EpisodeBatcher, n_episodes: int) -> None:
+        self._batcher, self._n_episodes = batcher, n_episodes
+        self._playing: tuple[int, dict[str, Tensor]] | None = None
+        self._started = False
+
+    @property
+    def busy(self) -> bool:
+        """Whether an evaluation has been started, and its score not yet taken."""
+        return self._playing is not None
+
+    def start(self, state_dict: dict[str, Tensor], step: int) -> None:
+        """Begin to evaluate the weights that training has at `step`."""
+        self._batcher.update(state_dict)
+        if self._started:
+            self._batcher.reexecute()
+        else:
+            self._batcher.execute(self._n_episodes, agent_info=GREEDY)
+        self._started, self._playing = True, (step, copy.deepcopy(state_dict))
+
+    def poll(self, blocking: bool = False) -> Score | None:
+        """The last evaluation's `step`, `weights` and `episodes`, once, if it has finished."""
+        if self._playing is None or (episodes := self._batcher.get(blocking)) is None:
+            return None
+        score, self._playing = Score(*self._playing, episodes), None
+        return score
+
+
+def evaluate(
+    folder: Folder,
+    episodes: int = 100,
+    seed: int = 0,
+    checkpoint: Checkpoint = "last",
+    n_workers: int = 2,
+    *,
+    trust: bool = False,
+    **parts: Any,
+) -> dict[str, float]:
+    """Play a run's checkpoint greedily. `trust` and `parts` are as for `load_agent`.
+
+    Returns:
+        `mean_return`, `std_return`, `min_return`, `max_return`, `mean_length` and `episodes`. If
+        any episode ends with `is_success` in its info, also `success_rate`: how often it is true.
+        In a game of several players, returns and lengths are per player. There is then also
+        `mean_return/NAME` for each player, and `return_against_random`: the mean return of the
+        policy in one seat after another, while the other players act at random.
+    """
+    if episodes < 1:
+        raise ValueError(f"episodes is {episodes}. Give 1 or more.")
+    agent, task = load_run(folder, checkpoint, trust, parts)
+    settings: dict[str, Any] = {"n_workers": n_workers, "seed": seed}
+    if not (task.is_vector or task.n_players):
+        settings["env"] = lambda: _Outcome(task.single_env())
+        settings["info_keys"] = ["outcome", *task.info_keys]
+    with own_turn():
+        scorer = Scorer(agent, task, episodes, 100_000, **settings)
+        with scorer.batcher:
+            scorer.start(["_outcome"] if "env" in settings else [], bool(task.n_players))
+            result = scorer.poll(blocking=True)
+    assert result is not None
+    played, against_random = result
+    returns = played["return"].double()
+    scores = {
+        "mean_return": returns.mean().item(),
+        "std_return": returns.std(correction=0).item(),
+        "min_return": returns.min().item(),
+        "max_return": returns.max().item(),
+        "mean_length": played["length"].double().mean().item(),
+        "episodes": episodes,
+    }
+    if "_outcome" in played and not played["_outcome"].isnan().all():
+        scores["success_rate"] = played["_outcome"].nansum().item() / episodes
+    if against_random is not None:
+        scores |= {
+            f"mean_return/{k}": v for k, v in returns_by_player(played, task.players).items()
+        }
+        scores["return_against_random"] = against_random
+    return scores
+
+
+class _Outcome(gym.Wrapper[Any, Any, Any, Any]):
+    """Gives `is_success` at every step as `outcome`: 1, 0, or NaN where there is none."""
+
+    def step(self, action: Any) -> Any:
+        *result, info = self.env.step(action)
+        success = info.get("is_success")
+        return *result, {**info, "outcome": math.nan if success is None else float(bool(success))}

@@ -1,0 +1,79 @@
+"""Which runs may be pooled: finished runs of one algorithm and setting, on different seeds."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..runs.checkpoints import saved_step
+from ..runs.folder import read_config
+from ..runs.provenance import read_record
+from ..settings.config import INCIDENTAL
+from ..settings.names import BUILT_IN, algorithm_module
+
+
+@dataclass
+class Group:
+    """The `runs` of one setting that may be pooled, and why each of its others is `left_out`."""
+
+    runs: list[str] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)
+
+
+def by_setting(last_steps: dict[str, int], suffixes: dict[str, str]) -> dict[str, Group]:
+    """The runs by label: the algorithm, the environment, and whatever tells them apart.
+
+    Args:
+        last_steps: for each run's folder, the last step that it has logged.
+        suffixes: for some runs, words that end their label and so set them apart.
+    """
+    configs = {run: _settings(run) for run in last_steps if Path(run, "config.json").exists()}
+    values: dict[tuple[str, str, str], set[str]] = {}
+    for config in configs.values():
+        for key, value in config.items():
+            values.setdefault((config["algorithm"], config["env"], key), set()).add(_text(value))
+    groups: dict[str, Group] = {}
+    first_of_seed: dict[tuple[str, Any], str] = {}
+    for run in sorted(last_steps):
+        if run not in configs:  # a log of the user's own loop
+            groups[run] = Group([run])
+            continue
+        config = configs[run]
+        name = config["algorithm"], config["env"]
+        keys = [key for key in config if key not in INCIDENTAL and key != "seed"]
+        differing = [f"{key}={config[key]}" for key in keys if len(values[*name, key]) > 1]
+        label = " ".join([*name, *differing])
+        if reason := _unfinished(Path(run), config, last_steps[run]):
+            groups.setdefault(label, Group()).left_out[run] = reason
+            continue
+        label += suffixes.get(run, "")
+        group = groups.setdefault(label, Group())
+        if (first := first_of_seed.setdefault((label, config.get("seed")), run)) == run:
+            group.runs.append(run)
+        else:
+            group.left_out[run] = f"same seed as {first}"
+    return groups
+
+
+def _unfinished(folder: Path, config: dict[str, Any], last_logged: int) -> str | None:
+    """How far a run has come, unless it has finished."""
+    record, total = read_record(folder), config.get("steps", 0)
+    if record and record["finished"]:
+        return None
+    step = saved_step(folder / "last.pt") if (folder / "last.pt").exists() else last_logged
+    if record is None and step >= total:
+        return None
+    return f"unfinished, at step {max(step, last_logged):,} of {total:,}"
+
+
+def _settings(run: str) -> dict[str, Any]:
+    """A run's settings, with the default for any that its release did not have yet."""
+    stored, record = read_config(run), read_record(Path(run)) or {}
+    if stored["algorithm"] in BUILT_IN:
+        stored = algorithm_module(stored["algorithm"]).Config("").to_dict() | stored
+    return stored | {"code": "+".join(record.get("code", ())) or None}
+
+
+def _text(value: Any) -> str:
+    is_whole = isinstance(value, float) and value.is_integer()  # an edited file may say 1e5
+    return json.dumps(int(value) if is_whole else value, sort_keys=True)

@@ -1,0 +1,257 @@
+"""A trained agent outside a batcher: for one observation at a time, or as an ONNX file."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor
+
+from batchers import Agent, DictTensor, SegmentBatcher, flatten_space, to_onnx
+
+from ..networks import QAgent
+from ..runs.checkpoints import replace
+from ..runs.folder import Folder
+from ..runs.global_rng import own_turn
+from ..runs.task import Task
+from .loading import Checkpoint, load_run
+
+State = dict[str, DictTensor]
+
+_CHECKED_STEPS = 64  # in each of two environments, on which an exported file is tried
+
+
+class Policy:
+    """What `load_policy` returns.
+
+    Attributes:
+        agent: the run's, in eval mode.
+    """
+
+    def __init__(self, agent: Agent, task: Task) -> None:
+        self.agent, self._example = agent.eval(), task.example[:1]
+        self._spaces, self._info_keys = task.spaces, task.info_keys
+        self._is_read: dict[str, bool] = {}
+
+    @torch.no_grad()
+    def predict(
+        self,
+        observation: Any,
+        state: State | None = None,
+        deterministic: bool = True,
+        *,
+        info: Mapping[str, Any] | None = None,
+        reward: float | None = None,
+    ) -> tuple[Any, State]:
+        """An action that the environment takes, and the `state` for the next call.
+
+        Args:
+            observation: one, as the environment gives it under the run's wrappers.
+            state: what the last call returned, or `None` at an episode's start.
+            deterministic: act greedily, or else sample from the policy.
+            info: the environment's info dict. A run with `action_mask` or `info_keys` needs it.
+                In a game, its `player` is the seat's index, which an encoder that reads it needs.
+            reward: that of the last step, which an encoder that reads it needs.
+        """
+        if reward is None and state is not None and self._reads("reward"):
+            raise ValueError(
+                "This agent reads the last reward. Pass it along: "
+                "predict(observation, state, reward=reward)."
+            )
+        given = dict(_flattened(self._spaces[0], observation, "frame"))
+        given |= self._entries(info, state is None) | {"reward": 0.0 if reward is None else reward}
+        agent_info = DictTensor({"stochastic": torch.tensor([not deterministic])})
+        if state is None:
+            memory = DictTensor(self.agent.initial_state(agent_info, 1))
+            state = {"memory": memory, "seen": self._example}
+        seen = state["seen"] | {key: self._row(key, value) for key, value in given.items()}
+        output, memory = self.agent(state["memory"].clone(), seen.clone(), agent_info)
+        actions = _within_bounds(self._spaces[1], output)
+        after = {f"last_{key}": action for key, action in actions.items()}
+        after["episode_start"] = torch.tensor([False])
+        state = {"memory": DictTensor(memory or {}), "seen": seen | after}
+        return _nested(self._spaces[1], actions, "action"), state
+
+    def _entries(self, info: Mapping[str, Any] | None, is_first: bool) -> dict[str, Any]:
+        """The observation keys that come from `info`, as a batcher would fill them."""
+        names = list(dict.fromkeys(key.removesuffix("?") for key in self._info_keys))
+        if "action_mask" in names and _entry(info or {}, "action_mask") is None:
+            raise ValueError(
+                "This agent respects an action mask. Pass the environment's info dict along: "
+                "predict(observation, state, info=info). If the mask comes from an action_masks() "
+                'method, add it: info=info | {"action_mask": env.unwrapped.action_masks()}.'
+            )
+        if names and info is None:
+            raise ValueError(
+                f"This run has the info keys {names}. Pass the environment's info dict along: "
+                "predict(observation, state, info=info)."
+            )
+        entries: dict[str, Any] = {}
+        for name in names:
+            value, example = _entry(info or {}, name), self._example[name][0]
+            if name not in self._info_keys and not _is_numeric(value):
+                value = None
+            # As in training, a key reads as zero at a step that does not give it.
+            if value is None and is_first and name in self._info_keys and example.any():
+                raise ValueError(
+                    f'info has no "{name}", which the environment gives at reset and this run has '
+                    "among its info keys. Pass the info dict as the environment returned it."
+                )
+            entries[name] = torch.zeros_like(example) if value is None else value
+            if f"{name}?" in self._example:
+                entries[f"{name}?"] = value is not None
+        if "player" in self._example:
+            if "player" not in (info or {}) and self._reads("player"):
+                raise ValueError(
+                    'This agent reads "player". Give the index of the player who moves: '
+                    'predict(observation, state, info=info | {"player": index}).'
+                )
+            entries["player"] = (info or {}).get("player", 0)
+        return entries
+
+    def _reads(self, key: str) -> bool:
+        """Whether the agent's results depend on this key, which is 0 in the example."""
+
+        def results(value: int) -> list[Tensor]:
+            seen = self._example | {key: torch.full_like(self._example[key], value)}
+            seen |= {"episode_start": torch.tensor([False])}
+            greedy = DictTensor({"stochastic": torch.tensor([False])})
+            with own_turn():
+                memory = DictTensor(self.agent.initial_state(greedy, 1))
+                output, after = self.agent(memory.clone(), seen.clone(), greedy)
+            return [*output.values(), *(after or {}).values()]
+
+        if key not in self._is_read:
+            pairs = zip(results(0), results(1), strict=True)
+            self._is_read[key] = not all(a.isclose(b, 0, 0, True).all() for a, b in pairs)
+        return self._is_read[key]
+
+    def _row(self, key: str, value: Any) -> Tensor:
+        like, tensor = self._example[key], torch.from_numpy(np.asarray(value).copy())[None]
+        if tensor.squeeze().shape != like.squeeze().shape:
+            raise ValueError(
+                f'"{key}" has shape {list(tensor.shape[1:])}, but the agent was trained on '
+                f"{list(like.shape[1:])}. Give one observation, from under the run's wrappers."
+            )
+        is_info = key in self._info_keys or f"{key}?" in self._info_keys
+        widens = is_info and tensor.is_floating_point() > like.is_floating_point()
+        return tensor.reshape(like.shape).to(torch.float32 if widens else like.dtype)
+
+
+def load_policy(
+    folder: Folder, checkpoint: Checkpoint = "last", *, trust: bool = False, **parts: Any
+) -> Policy:
+    """A run's agent, for playing in a loop of your own. The arguments are those of `load_agent`."""
+    return Policy(*load_run(folder, checkpoint, trust, parts))
+
+
+def export_policy(
+    folder: Folder,
+    out: Folder | None = None,
+    checkpoint: Checkpoint = "last",
+    *,
+    trust: bool = False,
+    **parts: Any,
+) -> Path:
+    """Write a run's greedy policy to `out`, by default its `policy.onnx`, for any number of rows.
+
+    The inputs are the keys of the observation that it reads, and `state/*`, which starts as zeros.
+    The outputs are `action` and `next_state/*`. The file is written only if it acts as the agent
+    does in some steps of the run's environment. The other arguments are those of `load_agent`.
+    """
+    file = Path(folder, "policy.onnx") if out is None else Path(out)
+    if file.suffix.lower() != ".onnx":
+        raise ValueError(f"out is {file}, but the policy is ONNX. Give a name that ends in .onnx.")
+    agent, task = load_run(folder, checkpoint, trust, parts)
+    with own_turn():
+        model = to_onnx(_Greedy(agent, task.spaces[1]), _observations(agent, task))
+    file.parent.mkdir(parents=True, exist_ok=True)
+    replace(file, lambda stream: stream.write(model))
+    return file
+
+
+def _observations(agent: Agent, task: Task) -> DictTensor:
+    """What `agent` observes while it plays greedily, one step to a row."""
+    with SegmentBatcher(
+        agent, task.env(training=False), n_envs=2, n_timesteps=_CHECKED_STEPS, n_workers=0, seed=0,
+        info_keys=[f"{key.removesuffix('?')}?" for key in task.info_keys],  # none need come so soon
+    ) as batcher:  # fmt: skip
+        batch = batcher.collect({"stochastic": False})
+    return DictTensor({key: batch[key][batch.mask()] for key in task.example})
+
+
+class _Greedy(Agent):
+    """Outputs nothing but `agent`'s greedy action, as the environment would receive it.
+
+    A `QAgent` with memory reads its last action. That travels in the state, counted from 1, so
+    that whoever runs the model has only frames and states to feed.
+    """
+
+    def __init__(self, agent: Agent, action_space: Space[Any]) -> None:
+        super().__init__()
+        self.agent, self.action_space = agent, action_space
+        self._carries = isinstance(agent, QAgent) and agent.memory is not None
+
+    def initial_state(self, agent_info: DictTensor, n: int) -> Mapping[str, Tensor]:
+        greedy = DictTensor({"stochastic": torch.zeros(n, dtype=torch.bool)})
+        own = {"last_choice": torch.zeros(n)} if self._carries else {}
+        return {**self.agent.initial_state(greedy, n), **own}
+
+    def forward(self, state: DictTensor, observation: DictTensor, agent_info: DictTensor) -> Any:
+        greedy = DictTensor({"stochastic": torch.zeros(observation.n_elems(), dtype=torch.bool)})
+        offset = getattr(self.agent, "start", 0) - 1 if self._carries else 0
+        if self._carries:
+            last = state["last_choice"].long()
+            observation |= {"last_action": last + offset, "episode_start": last == 0}
+        output, next_state = self.agent(state, observation, greedy)
+        if self._carries:
+            next_state = {**next_state, "last_choice": (output["action"] - offset).float()}
+        return _within_bounds(self.action_space, output), next_state
+
+
+def _within_bounds(space: Space[Any], output: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The actions among `output`, clipped and in their spaces' dtypes."""
+    actions = {}
+    for key, part in flatten_space(space, "action").items():
+        action, dtype = output[key], torch.from_numpy(np.zeros(0, part.dtype)).dtype
+        if isinstance(part, spaces.Box):
+            wide = dtype if dtype.is_floating_point else torch.int64  # so that nothing wraps around
+            low, high = (torch.tensor(bound).to(wide) for bound in (part.low, part.high))
+            action = action.to(wide).clamp(low, high)
+        actions[key] = action.to(dtype)
+    return actions
+
+
+def _entry(info: Mapping[str, Any], key: str) -> Any:
+    """`info.get(key)`, where a slash may reach into a nested dict."""
+    outer, _, inner = key.partition("/")
+    if key not in info and isinstance(info.get(outer), Mapping):
+        return _entry(info[outer], inner)
+    return info.get(key)
+
+
+def _is_numeric(value: Any) -> bool:
+    try:
+        return np.asarray(value).dtype.kind in "biuf"
+    except ValueError:  # a ragged list
+        return False
+
+
+def _flattened(space: Space[Any], value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+        for name, part in parts:
+            yield from _flattened(part, value[name], f"{key}/{name}")
+    else:
+        yield key, value
+
+
+def _nested(space: Space[Any], actions: Mapping[str, Tensor], key: str) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {name: _nested(part, actions, f"{key}/{name}") for name, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_nested(part, actions, f"{key}/{i}") for i, part in enumerate(space.spaces))
+    action = actions[key][0]
+    return action.item() if isinstance(space, spaces.Discrete) else action.numpy().copy()

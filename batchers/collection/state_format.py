@@ -1,0 +1,134 @@
+"""A batcher's `state_dict`: its version, and its arrays as the tensors that `torch.load` takes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.encoding import encode
+from ..data.schema import info_names
+from ..environments.env_state import is_statistics
+
+VERSION = 2
+
+
+def packed(state: dict[str, Any]) -> dict[str, Any]:
+    """A copy of `state` with tensors for arrays."""
+    copy = _converted(state, lambda array: torch.from_numpy(np.array(array)))
+    return {"format_version": VERSION, **copy}
+
+
+def unpacked(state: Mapping[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """A copy of `state` with arrays for tensors, if a batcher with these `settings` saved it."""
+    if not isinstance(state, Mapping) or not {"format_version", "workers"} <= state.keys():
+        raise ValueError(
+            "This is not what a batcher's state_dict() returned. An agent's weights go to update."
+        )
+    if state["format_version"] > VERSION:
+        raise ValueError(
+            f"The state has format version {state['format_version']}, which is newer than the "
+            f"{VERSION} that this release reads. Upgrade batchers."
+        )
+    for name, value in settings.items():
+        saved = state["settings"].get(name)
+        if saved != value and not (name == "info_keys" and info_names(saved) == info_names(value)):
+            raise ValueError(
+                f"This batcher's {name} is {value!r}, but the state was saved with {saved!r}. "
+                "Make the batcher as the one that saved it was made."
+            )
+    copy: dict[str, Any] = _converted(state, np.array)
+    if copy["format_version"] == 1:
+        _upgrade_version_1(copy)
+    _respell(copy, settings["info_keys"])
+    return copy
+
+
+def worker_states(
+    saved: list[dict[str, Any]], present: list[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """What each worker is to load, given the states that the workers have at `present`.
+
+    With another number of workers the episodes are lost, but each environment keeps its state.
+    """
+    owners = [own["environments"] for own in saved for _ in own["environments"]["members"]]
+    members = [env for own in saved for env in own["environments"]["members"]]
+    states, first = [], 0
+    for worker, own in enumerate(present):
+        now = own["environments"]
+        environments = owners[first] | {"members": members[first : first + len(now["members"])]}
+        first += len(now["members"])
+        for before, after in zip(environments["members"], now["members"], strict=True):
+            _require_layers(before, after)
+        if vector := environments.get("vector"):
+            _require_layers(vector, now.get("vector", {"layers": {}}))
+            for label, layer in vector["layers"].items():
+                if len(saved) != len(present) and layer and not is_statistics(layer):
+                    raise ValueError(
+                        f"The state holds a {label}.state_dict() for each of {len(saved)} workers, "
+                        f"which cannot be shared among {len(present)}. Use n_workers={len(saved)}."
+                    )
+        rest = saved[worker] if len(saved) == len(present) else {"generators": None}
+        states.append(rest | {"environments": environments})
+    return states
+
+
+def _require_layers(saved: dict[str, Any], present: dict[str, Any]) -> None:
+    for label in saved["layers"].keys() - present["layers"].keys():
+        raise ValueError(
+            f"The state holds that of a {label}, but this batcher's environments have no such "
+            "wrapper or environment to load it. Make the batcher as the one that saved it was made."
+        )
+
+
+def _upgrade_version_1(state: dict[str, Any]) -> None:
+    """That version saved only plain values of `set_attr`, and of an episode only its actions."""
+
+    def env_state(attributes: dict[str, Any]) -> dict[str, Any]:
+        return {"layers": {}, "attributes": {k: encode(v, k) for k, v in attributes.items()}}
+
+    # What it left out without an error must not stop a stored run from saving again.
+    state |= {"saves_all": False, "missing_info_keys": []}
+    attributes, workers = state.get("attributes", {}), state["workers"]
+    shares = np.array_split(np.arange(state["settings"]["n_envs"]), len(workers))
+    for worker, share in zip(workers, shares, strict=True):
+        members = [env_state({k: values[i] for k, values in attributes.items()}) for i in share]
+        worker["environments"] = {"members": members}
+        simulator = worker.get("simulator", {})
+        for episode in simulator.get("episodes") or ():
+            episode["steps"] = episode.pop("actions")
+            episode["state"] = env_state(episode.pop("attributes", {}))
+            episode["changes"] = [(t, k, encode(v, k)) for t, k, v in episode.get("changes", ())]
+        for game in simulator.get("games", ()):
+            game |= {"state": env_state({}), "changes": []}
+
+
+def _respell(state: dict[str, Any], info_keys: list[str]) -> None:
+    """Add or remove the column "name?" of each key that has become optional or required."""
+    saved = state["settings"]["info_keys"]
+    for worker in state["workers"]:
+        if "seats" in worker:
+            observations = [worker["seats"]["observation"], worker["waiting"]["next"]]
+        else:
+            observations = [worker["record"]["observation"]] if "record" in worker else []
+        for observation in observations:
+            for key in (key for key in [*saved, *info_keys] if key.endswith("?")):
+                if key not in info_keys:
+                    del observation[key]
+                elif key not in saved:  # a value that had not come was stored as zero
+                    values = observation[key[:-1]]
+                    observation[key] = values.reshape(len(values), -1).any(1)
+
+
+def _converted(value: Any, convert: Callable[[Any], Any]) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _converted(part, convert) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        parts = [_converted(part, convert) for part in value]
+        return parts if isinstance(value, list) else tuple(parts)
+    if isinstance(value, Tensor):
+        value = value.numpy(force=True)
+    if isinstance(value, np.generic):
+        return value.item()
+    return convert(value) if isinstance(value, np.ndarray) else value

@@ -1,0 +1,1 @@
+"""Graphs for ONNX Runtime: tracing, translation, sessions, and the checks against PyTorch."""

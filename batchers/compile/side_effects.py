@@ -1,0 +1,137 @@
+"""Finds a function that does more than compute its results. A graph would leave that out."""
+
+import pickle
+import random
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .captured import GENERATORS, Captured, checksum, is_users_code, tracing
+from .refusals import Line, NotCompilable
+
+Function = Callable[[], object]
+
+_GLOBAL_GENERATORS: dict[str, Function] = {
+    "torch's own": torch.get_rng_state,
+    "NumPy's": np.random.get_state,
+    "Python's": random.getstate,
+}
+_TORCHS_OWN = set(vars(nn.Module()))
+_HOW_TO_DRAW = "Draw with batchers.distributions: Categorical, Gaussian, Beta, rand or randn."
+
+
+def refuse_side_effects(module: nn.Module, first: Function, other: Function) -> Captured:
+    """Raise if a call draws from a generator, or changes `module`, a global or a closure.
+
+    `first` and `other` each call the module, with different inputs. The first may fill a cache,
+    which then stays as it is, so only a change to a parameter or a buffer counts against it.
+
+    Returns:
+        The Python values that the calls read.
+    """
+
+    def tensors() -> dict[str, Any]:
+        return dict(module.named_parameters()) | dict(module.named_buffers())
+
+    _refuse_changes(tensors, first)
+    captured = Captured(module, first)
+    _refuse_changes(captured.values, other, attributes_of=module)
+    _refuse_new_generators(first)
+    return captured
+
+
+def _refuse_changes(
+    values: Callable[[], dict[str, Any]], call: Function, attributes_of: nn.Module | None = None
+) -> None:
+    def contents() -> dict[str, int]:
+        found = {name: _hash(state()) for name, state in _GLOBAL_GENERATORS.items()}
+        found |= {path: checksum(value, sample=None) for path, value in values().items()}
+        return found | (_attributes(attributes_of) if attributes_of is not None else {})
+
+    before = contents()
+    call()
+    after = contents()
+    for name in before | after:
+        if before.get(name) == after.get(name):
+            continue
+        line = _line_that_changes(lambda: contents().get(name), call)  # noqa: B023
+        if name in _GLOBAL_GENERATORS:
+            cause = f"it draws {name} random numbers, which a graph cannot repeat."
+            raise NotCompilable(line, cause, _HOW_TO_DRAW)
+        if isinstance(values().get(name), GENERATORS):
+            cause = f'it draws from the generator "{name}", which a graph cannot repeat.'
+            raise NotCompilable(line, cause, _HOW_TO_DRAW)
+        raise NotCompilable(
+            line, f'forward changes "{name}", which would stay as it is in a graph.',
+            "Keep what changes from step to step in the state, give a schedule as agent_info, "
+            "return what you want to look at as an output, and change statistics in the learner.",
+        )  # fmt: skip
+
+
+def _line_that_changes(read: Function, call: Function) -> Line | None:
+    """The line of the user's code after which `read()` first has another value."""
+    before = read()
+    found: Line | None = None
+    last: Line | None = None
+
+    def trace(frame: FrameType, event: str, _: object) -> Any:
+        """Python calls this before each line, as it would call a debugger."""
+        nonlocal found, last
+        if found or not is_users_code(frame.f_code.co_filename):
+            return None
+        if read() != before:
+            found = last
+        last = _users_line(frame.f_back if event == "return" else frame)
+        return trace
+
+    with tracing(trace):
+        call()
+    return found
+
+
+def _refuse_new_generators(call: Function) -> None:
+    """A generator that is made within the call leaves no state behind that could be compared.
+
+    But Python's runs the code of `random`, and NumPy's gets its entropy through that code.
+    """
+    lines: list[Line | None] = []
+
+    def trace(frame: FrameType, *_: object) -> None:
+        if frame.f_globals is vars(random):
+            lines.append(_users_line(frame))
+
+    with tracing(trace):
+        call()
+    if lines:
+        cause = "it draws from a generator of its own, which a graph cannot repeat."
+        raise NotCompilable(lines[0], cause, _HOW_TO_DRAW)
+
+
+def _users_line(frame: FrameType | None) -> Line | None:
+    """The innermost line of the user's code on the stack that ends with `frame`."""
+    while frame and not is_users_code(frame.f_code.co_filename):
+        frame = frame.f_back
+    return (frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+def _attributes(root: nn.Module) -> dict[str, int]:
+    """A hash of every attribute of every module, which also sees into objects written in C."""
+    return {
+        f"{path}.{name}" if path else name: _hash(value)
+        for path, module in root.named_modules()
+        for name, value in vars(module).items()
+        if name not in _TORCHS_OWN
+    }
+
+
+def _hash(value: Any) -> int:
+    if isinstance(value, Tensor):
+        return checksum(value, sample=None)
+    try:
+        return hash(pickle.dumps(value))
+    except Exception:  # a lambda, say, which has no contents to compare
+        return id(value)
