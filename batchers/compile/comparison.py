@@ -39,7 +39,12 @@ def find_difference(
         if (far := ~_close(ours, theirs, 0)).any():
             unexplained[name] = far
 
-    for attempt in range(TRIES):
+    # A function whose results vary from call to call would pass for one that rounds.
+    again = eager() if unexplained else {}
+    is_repeatable = all(
+        _close(again[k].numpy(force=True), expected[k], 0).all() for k in unexplained
+    )
+    for attempt in range(TRIES if is_repeatable else 0):
         if not unexplained:
             return None
         # The noise may push a value out of an operation's domain, and such a try proves nothing.

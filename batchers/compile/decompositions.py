@@ -243,7 +243,11 @@ def _full(size: Sequence[int], value: float, *, dtype: Any = None, **_: Any) -> 
     return torch.scalar_tensor(value, dtype=dtype).expand(size).clone()
 
 
-def _clamp(x: Tensor, min: float | None = None, max: float | None = None) -> Tensor:
+@_replaces(aten.clamp.default)
+def _clamp(x: Tensor, min: float | None = None, max: float | None = None) -> Any:
+    """In any dtype, ONNX Runtime takes a missing bound for the largest finite number."""
+    if not x.is_floating_point() or (x.dtype != torch.float64 and None not in (min, max)):
+        return NotImplemented
     x = x if min is None else x.maximum(_alike(x, min)[1])
     return x if max is None else x.minimum(_alike(x, max)[1])
 
@@ -264,7 +268,6 @@ def _asinh(x: Tensor) -> Tensor:
     return torch.where(x.abs() > 1e30, large, x.asinh())
 
 
-_for_float64(aten.clamp.default, _clamp)
 _for_float64(
     aten.full_like.default,
     lambda x, v, dtype=None, **_: torch.full(x.shape, v, dtype=dtype or x.dtype),

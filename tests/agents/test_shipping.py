@@ -158,7 +158,7 @@ def test_a_file_that_would_act_otherwise_is_not_written():
     class WrongLater(Angles):
         def forward(self, observation):
             frame = observation["frame"]
-            return 100 * frame * (1 + (frame[:, 1:] == 2) * torch.compiler.is_exporting())
+            return 0.3 * frame * (1 + (frame[:, 1:] == 2) * torch.compiler.is_exporting())
 
     env = counter(action_space=spaces.Box(-np.inf, np.inf, (1,)))
     folder = train("ppo", env, steps=1, encoder=WrongLater)

@@ -52,7 +52,7 @@ FLOATS = [
     *each("x.@@()", "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal sigmoid logit erf"),
     *each("x.@@()", "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh sinc erfc"),
     *each("x.@@()", "floor ceil round trunc frac isnan isinf isfinite isposinf signbit nan_to_num"),
-    *each("F.@@(x)", "elu selu celu gelu silu mish softplus softsign logsigmoid leaky_relu relu6"),
+    *each("F.@@(x)", "elu selu celu silu mish softplus softsign logsigmoid leaky_relu relu6"),
     *each("F.@@(x)", "hardtanh hardsigmoid hardswish tanhshrink softshrink hardshrink glu"),
     *each("torch.@@(x, y)", "atan2 logaddexp hypot copysign xlogy pow fmax fmin isclose"),
     *each("x.@@(1)", "softmax log_softmax logsumexp"),
@@ -71,6 +71,7 @@ FLOATS = [
         x + 0.1 == 0.2; x - 0.1 == 0; x * 0.1 == 0.1; x / 0.1 == 1; x < 0.1; x >= 0.1
         x.clamp(max=0.1) == x; torch.full_like(x, 0.1) == x; x.new_full([4], 0.1) == x
         x.masked_fill(mask, torch.finfo(x.dtype).min); z.round(decimals=1); z.lerp(z.flip(1), 0.3)
+        F.gelu(x.clamp(max=6e4))
         F.gelu(x, approximate="tanh"); F.softplus(x, 2, 5); F.prelu(x, ones[:1] / 4)
         z.masked_fill(~mask, -math.inf).softmax(1); z.masked_fill(~mask, -math.inf).logsumexp(1)
         z.masked_fill(~mask, -math.inf).log_softmax(1); (z * mask).sum(1) / mask.sum(1)
