@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from ..data.arrays import Memory
-from ..worker.messages import Message, Order, Setup
+from ..worker.messages import Command, Message, Setup
 from .caller import CallerBackend
 from .process.backend import ProcessBackend
 from .ray.backend import RayBackend
@@ -12,33 +12,33 @@ from .thread import ThreadBackend
 
 
 class Backend(Protocol):
-    """What a dispatcher needs of a back end. Each worker takes its requests in order."""
+    """What a dispatcher needs from a back end. Each worker handles its requests in order."""
 
     @property
     def weights(self) -> Sequence[Memory]:
-        """Memory that the caller writes, and whose contents reach every worker."""
+        """The memories that the caller writes weights into. Every worker can read them."""
 
     @property
     def slots(self) -> Sequence[Sequence[Memory]]:
-        """For each worker, memory that holds what it wrote once `receive` gives its reply."""
+        """Each worker's slots. A slot holds a request's steps once `receive` returns its reply."""
 
     def start(self, setups: Sequence[Setup]) -> None:
         """Start these workers, or replace them. Each then sends `Ready` or `Failure`."""
 
-    def send(self, worker: int, request: Order) -> None:
-        """Pass a request on, without waiting for the worker. If it is dead, `receive` says so."""
+    def send(self, worker: int, request: Command) -> None:
+        """Send a request without waiting. If the worker is dead, `receive` reports that."""
 
     def cancel(self, worker: int, request_id: int) -> None:
-        """Have a worker abandon its requests up to this one. It may still reply to them."""
+        """Tell a worker to abandon its requests up to this id. It may still reply to them."""
 
     def wait(self, workers: Sequence[int], timeout: float | None) -> list[int]:
-        """Those of `workers` that have a message or have died; none after `timeout` seconds."""
+        """Return the `workers` that have a message or have died; `[]` after `timeout` seconds."""
 
     def receive(self, worker: int) -> Message:
-        """The message that `wait` announced."""
+        """Return the message of a worker that `wait` has reported."""
 
     def close(self) -> None:
-        """End every worker and free the memory, within five seconds."""
+        """Stop every worker and free the memory, within five seconds."""
 
 
 _BACKENDS: dict[str, Callable[[int, int, int], Backend]] = {
@@ -49,12 +49,13 @@ _BACKENDS: dict[str, Callable[[int, int, int], Backend]] = {
 
 
 def open_backend(name: str, n_workers: int, max_pending: int) -> Backend:
-    """A back end whose workers are yet to be started."""
+    """Create a back end, without starting its workers."""
     if not isinstance(name, str) or name not in _BACKENDS:
         raise ValueError(
             f'backend is {name!r}, which does not exist. Use "process", "thread" or "ray".'
         )
-    # Each pending request holds one set of weights; one more is the latest, and one is written.
+    # Each pending request may use different weights. One more memory holds the latest weights, and
+    # another must be free for the next `update` to write.
     n_weights = max_pending + 2
     if n_workers == 0:
         return CallerBackend(n_weights, max_pending)

@@ -1,4 +1,4 @@
-"""`n_workers=0`: one worker in the caller's own thread, which plays when a batch is asked for."""
+"""`n_workers=0`: a single worker in the caller's thread, which plays when `get` is called."""
 
 import contextvars
 from collections import deque
@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from .._utils.interrupts import uninterrupted
-from ..worker.global_rng import global_generators, seed_global_generators, set_global_generators
-from ..worker.messages import Message, Order, Setup
+from ..worker.global_rng import get_global_rng_states, seed_global_rngs, set_global_rng_states
+from ..worker.messages import Command, Message, Setup
 from ..worker.worker import Worker
 from .local_memory import LocalMemory
 
@@ -15,22 +15,22 @@ T = TypeVar("T")
 
 
 class CallerBackend:
-    """Exceptions reach the caller as they are, so that a debugger stops where they were raised."""
+    """Exceptions reach the caller unwrapped, so that a debugger stops where they were raised."""
 
     def __init__(self, n_weights: int, n_slots: int) -> None:
         self.weights = [LocalMemory() for _ in range(n_weights)]
         self.slots = [[LocalMemory() for _ in range(n_slots)]]
         self._worker: Worker | None = None
-        self._requests: deque[Order] = deque()
+        self._requests: deque[Command] = deque()
         self._messages: deque[Message] = deque()
-        self._generators = global_generators()
+        self._rng_states = get_global_rng_states()
 
     def start(self, setups: Sequence[Setup]) -> None:
         self._worker = Worker(setups[0], self.weights, self.slots[0])
-        self._apart(seed_global_generators, setups[0].seed)
-        self._messages.append(self._apart(self._worker.start))
+        self._run_isolated(seed_global_rngs, setups[0].seed)
+        self._messages.append(self._run_isolated(self._worker.start))
 
-    def send(self, worker: int, request: Order) -> None:
+    def send(self, worker: int, request: Command) -> None:
         self._requests.append(request)
 
     def cancel(self, worker: int, request_id: int) -> None:
@@ -39,7 +39,7 @@ class CallerBackend:
     def wait(self, workers: Sequence[int], timeout: float | None) -> list[int]:
         if not self._messages:
             assert self._worker is not None
-            reply = self._apart(self._worker.answer, self._requests[0])
+            reply = self._run_isolated(self._worker.answer, self._requests[0])
             with uninterrupted():
                 self._messages.append(reply)
                 self._requests.popleft()
@@ -54,16 +54,19 @@ class CallerBackend:
         if worker is not None:
             worker.close()
 
-    def _apart(self, call: Callable[..., T], *arguments: Any) -> T:
-        """Run `call` with global generators and context variables of its own, as in a process."""
-        callers = global_generators()
+    def _run_isolated(self, call: Callable[..., T], *arguments: Any) -> T:
+        """Run `call` with the worker's global RNG states and a copy of the context variables.
+
+        This isolates the worker from the caller as a separate process would.
+        """
+        caller_rng_states = get_global_rng_states()
         try:
             try:
-                set_global_generators(self._generators)
+                set_global_rng_states(self._rng_states)
                 return contextvars.copy_context().run(call, *arguments)
             finally:
-                self._generators = global_generators()
-                set_global_generators(callers)
-        except KeyboardInterrupt:  # which may have come halfway through putting them back
-            set_global_generators(callers)
+                self._rng_states = get_global_rng_states()
+                set_global_rng_states(caller_rng_states)
+        except KeyboardInterrupt:  # it may have arrived while the states were being restored
+            set_global_rng_states(caller_rng_states)
             raise

@@ -1,4 +1,4 @@
-"""Where other threads leave the workers' answers for the caller."""
+"""A mailbox through which other threads pass the workers' answers to the caller."""
 
 import contextlib
 import queue
@@ -11,29 +11,30 @@ T = TypeVar("T")
 
 
 class Inbox(Generic[T]):
-    """Hands over each worker's answers in the order they were asked for, whichever comes first.
+    """Returns each worker's answers in request order, even if they arrive out of order.
 
-    It takes no lock, since Ctrl-C could leave one held.
+    It uses no lock, because Ctrl-C could leave one held. Instead, each expected answer has a box (a
+    list) that only one thread appends to, and a `SimpleQueue` wakes the waiting caller.
     """
 
     def __init__(self) -> None:
         self._boxes: defaultdict[int, deque[list[T]]] = defaultdict(deque)
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wakeup: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def expect(self, worker: int) -> Callable[[T], None]:
-        """The function that delivers this worker's next answer, from any thread."""
+        """Return the callback that delivers this worker's next answer. Any thread may call it."""
         box: list[T] = []
         self._boxes[worker].append(box)
-        bell = self._bell
+        wakeup = self._wakeup
 
         def deliver(answer: T) -> None:
             box.append(answer)
-            bell.put(None)
+            wakeup.put(None)
 
         return deliver
 
     def forget(self, worker: int) -> None:
-        """Expect nothing more of what this worker was asked."""
+        """Discard this worker's outstanding answers."""
         self._boxes[worker].clear()
 
     def wait(
@@ -42,20 +43,21 @@ class Inbox(Generic[T]):
         timeout: float | None,
         check: Callable[[], None] | None = None,
     ) -> list[int]:
-        """As `Backend.wait`. While no answer is there, it calls `check` at least once a second."""
+        """Like `Backend.wait`. While waiting, it calls `check` at least once a second."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while True:
-            while not self._bell.empty():
-                self._bell.get()
+            while not self._wakeup.empty():
+                self._wakeup.get()
             if ready := [w for w in workers if self._boxes[w] and self._boxes[w][0]]:
                 return ready
             if check:
                 check()
-            if (left := deadline - time.monotonic()) <= 0:
+            if (remaining := deadline - time.monotonic()) <= 0:
                 return []
             with contextlib.suppress(queue.Empty):
-                self._bell.get(timeout=min(left, 1.0))  # on Windows, Ctrl-C waits for this
+                # The timeout is short because, on Windows, Ctrl-C cannot interrupt this wait.
+                self._wakeup.get(timeout=min(remaining, 1.0))
 
     def take(self, worker: int) -> T:
-        """The answer that `wait` announced."""
+        """Return the answer of a worker that `wait` has reported."""
         return self._boxes[worker].popleft().pop()

@@ -6,7 +6,7 @@ from ..data.arrays import Array
 
 
 class LocalMemory:
-    """`Memory` in an ordinary array, which starts as `contents`."""
+    """A `Memory` backed by an ordinary array, optionally initialised with `contents`."""
 
     def __init__(self, contents: Array | None = None) -> None:
         self._bytes = np.empty(0, np.uint8) if contents is None else contents

@@ -8,8 +8,8 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 
-from ..weights.layout import copy_agent
-from ..worker.messages import Message, Order, Setup
+from ..weights.copying import copy_agent
+from ..worker.messages import Command, Message, Setup
 from ..worker.worker import Worker
 from .inbox import Inbox
 from .local_memory import LocalMemory
@@ -18,7 +18,7 @@ Deliver = Callable[[Message], None]
 
 
 class ThreadBackend:
-    """The global generators and torch's thread count are the caller's, so it leaves them alone."""
+    """Leaves the global RNGs and torch's thread count alone, because the caller shares them."""
 
     def __init__(self, n_workers: int, n_weights: int, n_slots: int) -> None:
         self.weights = [LocalMemory() for _ in range(n_weights)]
@@ -34,15 +34,15 @@ class ThreadBackend:
             )
         for setup in setups:
             if failed := self._threads.get(setup.worker):
-                failed.join(1.0)  # for its environments to close
+                failed.join(1.0)  # give it time to close its environments
                 self._inbox.forget(setup.worker)
-            own = dataclasses.replace(setup, agent=copy_agent(setup.agent))
-            worker = Worker(own, self.weights, self.slots[setup.worker], own_generators=False)
+            copied = dataclasses.replace(setup, agent=copy_agent(setup.agent))
+            worker = Worker(copied, self.weights, self.slots[setup.worker], owns_global_rngs=False)
             thread = _WorkerThread(setup.worker, worker, self._inbox.expect(setup.worker))
             self._threads[setup.worker] = thread
             thread.start()
 
-    def send(self, worker: int, request: Order) -> None:
+    def send(self, worker: int, request: Command) -> None:
         self._threads[worker].requests.put((request, self._inbox.expect(worker)))
 
     def cancel(self, worker: int, request_id: int) -> None:
@@ -76,12 +76,12 @@ class ThreadBackend:
 
 
 class _WorkerThread(threading.Thread):
-    """A daemon, so that a stuck environment does not keep the interpreter from exiting."""
+    """A daemon thread, so that a stuck environment does not keep the interpreter from exiting."""
 
     def __init__(self, number: int, worker: Worker, deliver: Deliver) -> None:
         super().__init__(name=f"batchers worker {number}", daemon=True)
         self.worker = worker
-        self.requests: queue.SimpleQueue[tuple[Order, Deliver] | None] = queue.SimpleQueue()
+        self.requests: queue.SimpleQueue[tuple[Command, Deliver] | None] = queue.SimpleQueue()
         self._deliver = deliver
 
     def run(self) -> None:

@@ -1,1 +1,1 @@
-"""The caller's side: the batchers, which send requests and make batches of the replies."""
+"""The caller's side: the batchers, which send requests and assemble the replies into batches."""

@@ -1,4 +1,4 @@
-"""Checks what callers give to a batcher, before anything is started or sent."""
+"""Validates a batcher's arguments before anything is started or sent."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,19 +13,19 @@ from ..data.schema import is_action, is_reserved
 Info = Mapping[str, Any]
 
 
-def parsed_device(device: Any) -> torch.device:
+def parse_device(device: Any) -> torch.device:
     """`device` as a `torch.device`."""
     try:
         return torch.device(device if isinstance(device, torch.device) else str(device))
     except RuntimeError:
         raise ValueError(
-            f'device is {device!r}, which torch does not know. Give "cpu", "cuda", "cuda:1" or '
-            "the like."
+            f'device is {device!r}, which torch does not know. Give a device such as "cpu", '
+            '"cuda" or "cuda:1".'
         ) from None
 
 
-def checked_info_keys(keys: Iterable[str]) -> tuple[str, ...]:
-    """`info_keys` as a tuple of names that a batch has room for."""
+def validate_info_keys(keys: Iterable[str]) -> tuple[str, ...]:
+    """`info_keys` as a tuple without duplicates. Raises if a name is reserved by the batch."""
     names = tuple(dict.fromkeys([keys] if isinstance(keys, str) else keys))
     for key in names:
         if not isinstance(key, str) or not key:
@@ -38,7 +38,7 @@ def checked_info_keys(keys: Iterable[str]) -> tuple[str, ...]:
     return names
 
 
-def checked_seeds(seeds: Iterable[int], n: int) -> list[int]:
+def validate_seeds(seeds: Iterable[int], n: int) -> list[int]:
     """One seed for each of n episodes, as Python ints."""
     try:
         given = list(seeds)
@@ -50,7 +50,9 @@ def checked_seeds(seeds: Iterable[int], n: int) -> list[int]:
         )
     given = [whole_number(f"seeds[{i}]", seed, 0) for i, seed in enumerate(given)]
     if max(given) >= 2**63:
-        raise ValueError(f"seeds holds {max(given)}, which no int64 can. Keep them below 2**63.")
+        raise ValueError(
+            f"seeds holds {max(given)}, which is too large for an int64. Keep them below 2**63."
+        )
     return given
 
 

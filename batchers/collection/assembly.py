@@ -1,4 +1,4 @@
-"""From the workers' slots to one padded batch. Images go through this one copy, no more."""
+"""Assembles the workers' slots into one padded batch, copying large observations only once."""
 
 import functools
 import math
@@ -16,19 +16,22 @@ from ..worker.messages import WorkerError
 from ..worker.slot import read_slot
 from .dispatcher import Job
 
-_UNCHECKED = 2**26  # bytes; below this, asking the system what is free would slow `get` down
-_SMALL = 256  # bytes; sorting records up to this size takes less time than it saves
-_CACHED = 4096  # so many small records stay in the processor's cache from one column to the next
+# In bytes. For a smaller batch, querying free memory would noticeably slow `get` down.
+_MEMORY_CHECK_THRESHOLD = 2**26
+# In bytes. Records up to this size are sorted by row before they are copied, which saves time.
+_MAX_SORTED_SIZE = 256
+# This many small records stay in the CPU cache while their columns are copied one by one.
+_CHUNK_SIZE = 4096
 
 Columns = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]  # the shape and dtype of one step
 
 
 def assemble(job: Job, slots: Sequence[Sequence[Memory]]) -> TemporalDictTensor:
-    """The batch of a job that every worker has answered. Rows without a step are left out."""
+    """Build the batch of a job that every worker has answered. Rows with no steps are left out."""
     tables = {
         worker: read_slot(slots[worker][job.requests[worker].slot], reply.schema, reply.n_steps)
         for worker, reply in sorted(job.replies.items())
-        if reply.schema.outputs  # or it has never taken a step
+        if reply.schema.outputs  # otherwise the worker has never taken a step
     }
     lengths = np.zeros(sum(map(len, job.rows.values())), np.int64)
     for worker, table in tables.items():
@@ -38,13 +41,15 @@ def assemble(job: Job, slots: Sequence[Sequence[Memory]]) -> TemporalDictTensor:
     dense = all(reply.lockstep for reply in job.replies.values())
     columns, step_size = _columns(tuple(job.replies[worker].schema for worker in tables))
     n_timesteps = int(lengths.max())
-    _make_room(len(kept), n_timesteps, step_size)
-    new = np.empty if dense else np.zeros  # a dense batch has no padding
-    batch = {key: new((len(kept), n_timesteps, *s), dtype) for key, (s, dtype) in columns.items()}
+    _prepare_allocation(len(kept), n_timesteps, step_size)
+    allocate = np.empty if dense else np.zeros  # a dense batch has no padding
+    batch = {
+        key: allocate((len(kept), n_timesteps, *s), dtype) for key, (s, dtype) in columns.items()
+    }
     state: Arrays = {}
     for worker, table in tables.items():
         rows, named = job.rows[worker], table.view(batch_dtype(job.replies[worker].schema))
-        if dense:  # the table is [T, rows], and those rows are neighbours
+        if dense:  # the table is [T, rows], and the rows are contiguous in the batch
             steps, span = named.reshape(-1, len(rows)).T, slice(rows[0], rows[-1] + 1)
             for key, array in batch.items():
                 array[span] = steps[key]
@@ -72,61 +77,64 @@ def assemble(job: Job, slots: Sequence[Sequence[Memory]]) -> TemporalDictTensor:
 def _add_env_info(job: Job, batch: Arrays, info: Arrays, kept: Array, lengths: Array) -> None:
     """Give each step the `env_info` of its own episode, and each row that of its first step.
 
-    `info` comes with the request's values, which a row's first episode may have begun without.
+    On entry, `info` holds the request's values. A row's first episode may have been reset with
+    those of an earlier request instead.
     """
     inherited = {
-        int(np.searchsorted(kept, job.rows[worker][row])): own
+        int(np.searchsorted(kept, job.rows[worker][row])): prefix
         for worker, reply in job.replies.items()
-        for row, own in reply.inherited.items()
+        for row, prefix in reply.inherited.items()
     }
     names = dict.fromkeys(next(iter(job.requests.values())).env_info)
-    names |= {name: None for own in inherited.values() for name in own.options}
+    names |= {name: None for prefix in inherited.values() for name in prefix.options}
     for name in names:
         key, mask = f"env_info/{name}", np.arange(batch["_reward"].shape[1]) < lengths[:, None]
-        earlier = {row: own.options[name] for row, own in inherited.items() if name in own.options}
+        earlier = {
+            row: prefix.options[name] for row, prefix in inherited.items() if name in prefix.options
+        }
         given_now = [np.zeros(info[key].shape[1:], info[key].dtype)] if key in info else []
         values = [*given_now, *earlier.values()]
         dtype = np.result_type(*{value.dtype for value in values})
-        _make_room(len(mask), mask.shape[1], values[0].size * dtype.itemsize)
+        _prepare_allocation(len(mask), mask.shape[1], values[0].size * dtype.itemsize)
         column, given = np.zeros((*mask.shape, *values[0].shape), dtype), mask & (key in info)
         if key in info:
             column[mask] = info[key].repeat(lengths, 0)
-        for row, own in inherited.items():
-            column[row, : own.n_steps] = earlier.get(row, 0)
-            given[row, : own.n_steps] = row in earlier
+        for row, prefix in inherited.items():
+            column[row, : prefix.n_steps] = earlier.get(row, 0)
+            given[row, : prefix.n_steps] = row in earlier
         batch[key], info[key] = column, column[:, :1].reshape(len(mask), *values[0].shape).copy()
-        if not np.array_equal(given, mask):  # the name has been added or dropped
+        if not np.array_equal(given, mask):  # some episodes were reset without this key
             batch[f"{key}?"] = given
 
 
 def _scatter(table: Array, row: Array, batch: Arrays, rows: Array, lengths: Array) -> None:
     """Copy a worker's records, whose i-th row has `lengths[i]` steps, to `rows[i]` of the batch."""
     # Where the records go in a flat [B * T] batch, once they are sorted by row.
-    firsts = rows * batch["_reward"].shape[1] - (np.cumsum(lengths) - lengths)
-    places = np.repeat(firsts, lengths) + np.arange(len(table))
+    offsets = rows * batch["_reward"].shape[1] - (np.cumsum(lengths) - lengths)
+    indices = np.repeat(offsets, lengths) + np.arange(len(table))
     # NumPy sorts integers of up to 16 bits in linear time.
     order = np.argsort(row.astype(np.min_scalar_type(len(rows))), kind="stable")
-    if table.itemsize > _SMALL:
-        places[order] = places.copy()
-        _place(table, batch, places)
+    if table.itemsize > _MAX_SORTED_SIZE:
+        indices[order] = indices.copy()
+        _copy_records(table, batch, indices)
         return
-    for start in range(0, len(table), _CACHED):
-        part = slice(start, start + _CACHED)
-        _place(opaque(table).take(order[part]).view(table.dtype), batch, places[part])
+    for start in range(0, len(table), _CHUNK_SIZE):
+        part = slice(start, start + _CHUNK_SIZE)
+        _copy_records(opaque(table).take(order[part]).view(table.dtype), batch, indices[part])
 
 
-def _place(records: Array, batch: Arrays, places: Array) -> None:
-    """Copy `records` `[n]` to these `places` `[n]` of the flat batch, a column at a time."""
+def _copy_records(records: Array, batch: Arrays, indices: Array) -> None:
+    """Copy `records` `[n]` to these `indices` `[n]` of the flat batch, one column at a time."""
     for key, array in batch.items():
         source, target = records[key], array.reshape(len(array) * array.shape[1], *array.shape[2:])
         if source.ndim > 1 and source.size and source.dtype == target.dtype:
             source, target = opaque(source), opaque(target)
-        target[places] = source
+        target[indices] = source
 
 
 @functools.lru_cache(maxsize=64)
 def _columns(schemas: tuple[Schema, ...]) -> tuple[Columns, int]:
-    """The columns of a batch and the bytes of one step, from the schemas of its workers."""
+    """The columns of a batch and the size of one step in bytes, from its workers' schemas."""
     columns: Columns = {}
     for schema in schemas:
         fields: Any = batch_dtype(schema).fields
@@ -145,17 +153,18 @@ def _columns(schemas: tuple[Schema, ...]) -> tuple[Columns, int]:
     return columns, sum(math.prod(shape) * dtype.itemsize for shape, dtype in columns.values())
 
 
-def _make_room(n_rows: int, n_timesteps: int, step_size: int) -> None:
-    """Refuse a batch that cannot fit, and have the allocator ready for one that can."""
+def _prepare_allocation(n_rows: int, n_timesteps: int, step_size: int) -> None:
+    """Raise if the batch cannot fit in memory; for a small one, warm up the allocator instead."""
     size = n_rows * n_timesteps * step_size
-    if size > _UNCHECKED:
+    if size > _MEMORY_CHECK_THRESHOLD:
         require_memory(
             size,
             f"A batch of {n_rows:,} rows, padded to {n_timesteps:,} steps,",
             "Ask for fewer rows, lower max_episode_steps, or free some memory and try again.",
         )
     else:
-        # glibc keeps freed memory for reuse only up to twice the largest block that it has seen.
-        # Unless it sees one as large as the whole batch, each batch is built on fresh pages, and
-        # the page faults take as long as the copying.
+        # This unused allocation is deliberate. glibc keeps freed memory for reuse only up to twice
+        # the largest block that it has freed. Unless it has seen a block as large as the whole
+        # batch, every batch is built on fresh pages, and the page faults take as long as the
+        # copying.
         np.empty(size, np.uint8)

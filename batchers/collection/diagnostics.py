@@ -1,4 +1,4 @@
-"""What a batcher checks in each batch: the info keys, and the action mask."""
+"""The checks that a batcher runs on each batch: for missing info keys and illegal actions."""
 
 import difflib
 import warnings
@@ -12,11 +12,11 @@ from ..data.schema import info_names
 from ..data.temporal import TemporalDictTensor
 from ..worker.messages import Ready, Reply
 
-_PATIENCE = 10_000  # time steps, after which an info key that has never come is refused
+_PATIENCE = 10_000  # time steps, after which an info key that has never appeared is an error
 
 
 class InfoKeyCheck:
-    """Refuses an info key that never comes, since it would read as zero.
+    """Raises for a required info key that never appears, since it would silently read as zero.
 
     Attributes:
         missing: the required keys that no info dict has held so far.
@@ -28,7 +28,11 @@ class InfoKeyCheck:
         self._n_timesteps = 0
 
     def check(self, replies: Iterable[Reply], batch: TemporalDictTensor) -> None:
-        """Raise if `batch` shows that a key is misspelt. Some come only at an episode's end."""
+        """Raise if a key is still missing and there is reason to believe that it is misspelt.
+
+        Some keys appear only when an episode ends, so this waits for an episode's end, for
+        `_PATIENCE` time steps, or for a key with a similar name.
+        """
         if not (self.missing and batch.n_elems()):
             return
         others: set[str] = set()
@@ -43,7 +47,7 @@ class InfoKeyCheck:
                 raise ValueError(
                     f'info_keys asks for "{key}", which no info dict has held, so it would read as '
                     f"zero. They have held {sorted(others)}.{hint} If the key is only rare, ask "
-                    f'for "{key}?": a bool column of that name then says where it came.'
+                    f'for "{key}?": a bool column of that name then marks the steps that have it.'
                 )
 
 
@@ -69,8 +73,8 @@ class ActionMaskCheck:
         if f"{key}?" in steps:
             steps = steps[steps[f"{key}?"]]
         offsets = np.cumsum(counts) - counts - np.ravel(space.start)
-        places = steps["action"].long().reshape(-1, len(counts)) + torch.tensor(offsets.tolist())
-        legal = (steps[key].gather(1, places.long()) != 0).all(1)
+        indices = steps["action"].long().reshape(-1, len(counts)) + torch.tensor(offsets.tolist())
+        legal = (steps[key].gather(1, indices.long()) != 0).all(1)
         if not legal.all():
             self._key, step = "", steps[~legal]
             warnings.warn(

@@ -1,4 +1,4 @@
-"""The caller's side of the workers: which requests are in flight, with which weights."""
+"""Tracks the requests that are in flight, and the weights and slots that each one uses."""
 
 import contextlib
 import dataclasses
@@ -33,17 +33,17 @@ from ..worker.messages import (
     WorkerError,
 )
 
-START_LIMIT = 600.0  # seconds for the workers to make their environments
-PATIENCE = 60.0  # seconds of waiting without a timeout, before a warning
+START_LIMIT = 600.0  # seconds that the workers may take to create their environments
+PATIENCE = 60.0  # seconds after which a wait without a timeout gives a warning
 
 
 @dataclass
 class Job:
-    """One `execute`. The dicts are keyed by worker."""
+    """One call of `execute`. `rows`, `requests`, `replies` and `paused` are keyed by worker."""
 
     rows: dict[int, Array]  # which rows of the batch each worker plays
     requests: dict[int, Request]
-    info: Arrays  # what the batch's `info` holds, as far as it is known in advance
+    info: Arrays  # the part of the batch's `info` that is known in advance
     replies: dict[int, Reply] = field(default_factory=dict)
     paused: dict[int, Example] = field(default_factory=dict)  # the workers that wait for a graph
 
@@ -64,20 +64,25 @@ class Dispatcher:
         self._ids = itertools.count()
         self._latest = 0  # the weight memory that the last `update` wrote
         self._memories: dict[int, WeightMemory] = {}
-        self.running: dict[int, list[int]] = {}  # from each worker's last reply
-        self.attributes: dict[str, list[bytes]] = {}  # each worker's last `set_attr` of a name
-        self.environments: list[dict[str, Any]] = []  # each worker's, as last saved or loaded
-        self._replaced: set[int] = set()  # the workers that have not been told `running` yet
+        self.running: dict[int, list[int]] = {}  # each worker's unfinished rows, as last reported
+        # A replacement worker is given these two: the pickled arguments of the last `set_attr` of
+        # each name, and the state of the environments as last saved or loaded. Both are per worker.
+        self.attributes: dict[str, list[bytes]] = {}
+        self.environments: list[dict[str, Any]] = []
+        # Replacement workers that have not been sent `running` yet.
+        self._replaced: set[int] = set()
 
     def start(self) -> Ready:
-        """Start the workers, and wait until all have made their environments."""
+        """Start the workers, and wait until all have created their environments."""
         first = self._setups[0]
         in_processes = isinstance(self.backend, ProcessBackend)
         with prestart_workers(first.n_threads) if in_processes else contextlib.nullcontext():
             if first.compile:
-                from ..compile.compiler import Compiler  # slow, so it overlaps the workers' start
+                # This import is slow, so it is done while the fork server is starting.
+                from ..compile.compiler import Compiler
 
-                self._compiler = Compiler(first.agent, n_rows=len(first.envs))  # the largest share
+                # The first worker has the most environments.
+                self._compiler = Compiler(first.agent, n_rows=len(first.envs))
             self.backend.start(self._setups)
         deadline = time.monotonic() + START_LIMIT
         ready: dict[int, Ready] = {}
@@ -95,7 +100,9 @@ class Dispatcher:
         for message in ready.values():
             check_same_spaces(ready[0].spaces, message.spaces)
             if message.n_players != ready[0].n_players:
-                raise ValueError("The games differ in their possible_agents. Give all the same.")
+                raise ValueError(
+                    "The games differ in their possible_agents. Give every game the same players."
+                )
         if first.compile:
             self._compiler.n_rows *= max(ready[0].n_players, 1)
         return ready[0]
@@ -127,22 +134,22 @@ class Dispatcher:
             self.backend.send(worker, request)
 
     def wait(self, timeout: float | None) -> bool:
-        """Whether every worker has answered the oldest job within `timeout` seconds."""
+        """Wait up to `timeout` seconds for the oldest job. Returns whether it is complete."""
         deadline = None if timeout is None else time.monotonic() + timeout
         job = self.pending[0]
         while job.awaited():
             if playing := [worker for worker in job.awaited() if worker not in job.paused]:
-                left = None if deadline is None else deadline - time.monotonic()
-                if not (senders := self._senders(playing, left)):
+                remaining = None if deadline is None else deadline - time.monotonic()
+                if not (senders := self._wait_for_messages(playing, remaining)):
                     return False
                 with uninterrupted():
                     for worker in senders:
-                        self._file(worker, self.backend.receive(worker))
+                        self._handle_message(worker, self.backend.receive(worker))
             else:
                 start = time.monotonic()
-                with uninterrupted():  # an export that is cut short leaves torch in disorder
+                with uninterrupted():  # an interrupted export corrupts torch's global state
                     self._send_graphs(job)
-                if deadline is not None:  # the workers are not late for our compiling
+                if deadline is not None:  # time spent compiling does not count towards the timeout
                     deadline += time.monotonic() - start
         return True
 
@@ -150,32 +157,37 @@ class Dispatcher:
         """Call a method of every worker, each with its own `arguments`. No job may be pending."""
         call_id, results = next(self._ids), {}
         with uninterrupted():
-            for worker, own in enumerate(arguments):
-                self.backend.send(worker, Call(call_id, method, own))
+            for worker, worker_arguments in enumerate(arguments):
+                self.backend.send(worker, Call(call_id, method, worker_arguments))
         while awaited := [worker for worker in range(len(arguments)) if worker not in results]:
-            senders = self._senders(awaited, None)
+            senders = self._wait_for_messages(awaited, None)
             with uninterrupted():
-                for worker in senders:  # an answer to something abandoned is passed over
+                for worker in senders:  # answers to abandoned requests are ignored
                     message = self.backend.receive(worker)
                     if isinstance(message, Failure):
-                        self._replace(worker, message, [], Call(call_id, method, arguments[worker]))
+                        retry = Call(call_id, method, arguments[worker])
+                        self._restart_worker(worker, message, [], retry)
                     if isinstance(message, Result) and message.id == call_id:
                         results[worker] = message.value
         return [results[worker] for worker in range(len(arguments))]
 
-    def late(self) -> str:
-        """The workers that the oldest job waits for, in words."""
+    def describe_awaited(self) -> str:
+        """Name the workers that the oldest job is waiting for, for an error message."""
         return " and ".join(self._name(worker) for worker in self.pending[0].awaited())
 
     def drop(self) -> None:
-        """Abandon every pending job. A worker takes requests in order, so their slots are free."""
+        """Abandon every pending job.
+
+        Their slots can be reused at once: a worker handles requests in order, so it has stopped
+        writing an abandoned request's steps before it starts on the next request.
+        """
         jobs, self.pending = self.pending, []
         for job in jobs:
             for worker in job.awaited():
                 self.backend.cancel(worker, job.requests[worker].id)
 
-    def _senders(self, workers: list[int], timeout: float | None) -> list[int]:
-        """As `Backend.wait`, but the first long wait without a timeout does not pass in silence."""
+    def _wait_for_messages(self, workers: list[int], timeout: float | None) -> list[int]:
+        """Like `Backend.wait`, but warns the first time that a wait without a timeout is long."""
         if timeout is None and not self._warned:
             if senders := self.backend.wait(workers, PATIENCE):
                 return senders
@@ -189,31 +201,31 @@ class Dispatcher:
             )
         return self.backend.wait(workers, timeout)
 
-    def _file(self, worker: int, message: Message) -> None:
-        owed = self._owed_by(worker)
+    def _handle_message(self, worker: int, message: Message) -> None:
+        unanswered = self._unanswered_jobs(worker)
         if isinstance(message, Failure):
-            self._replace(worker, message, owed)
-        elif isinstance(message, Reply) and message.id == owed[0].requests[worker].id:
-            owed[0].replies[worker] = message
+            self._restart_worker(worker, message, unanswered)
+        elif isinstance(message, Reply) and message.id == unanswered[0].requests[worker].id:
+            unanswered[0].replies[worker] = message
             self.running[worker] = message.running
-        elif isinstance(message, NeedsGraph) and message.id == owed[0].requests[worker].id:
-            owed[0].paused[worker] = message.example
+        elif isinstance(message, NeedsGraph) and message.id == unanswered[0].requests[worker].id:
+            unanswered[0].paused[worker] = message.example
 
-    def _owed_by(self, worker: int) -> list[Job]:
+    def _unanswered_jobs(self, worker: int) -> list[Job]:
         return [job for job in self.pending if worker in job.requests and worker not in job.replies]
 
     def _send_graphs(self, job: Job) -> None:
-        """Give the paused workers their graphs, and again the requests that they have put off."""
+        """Send the paused workers their graphs, along with every request that they deferred."""
         for worker, example in list(job.paused.items()):
             graph = self._compiler.graph_for(example)
             del job.paused[worker]
-            for owed in self._owed_by(worker):
-                self.backend.send(worker, owed.requests[worker]._replace(graph=graph))
+            for unanswered_job in self._unanswered_jobs(worker):
+                self.backend.send(worker, unanswered_job.requests[worker]._replace(graph=graph))
 
-    def _replace(
-        self, worker: int, failure: Failure, owed: list[Job], call: Call | None = None
+    def _restart_worker(
+        self, worker: int, failure: Failure, unanswered: list[Job], call: Call | None = None
     ) -> None:
-        """Start a worker in place of a lost one, and have it play its requests from the start."""
+        """Replace a failed worker, and have the new one play its unanswered requests again."""
         problem = self._explain(worker, failure)
         if self._restarts == self._max_restarts:
             spent = f"\nmax_restarts={self._max_restarts} is used up." if self._max_restarts else ""
@@ -230,7 +242,7 @@ class Dispatcher:
         if call:
             self.backend.send(worker, call)
             self._replaced.add(worker)
-        for job in owed:
+        for job in unanswered:
             job.requests[worker] = job.requests[worker]._replace(running=self.running.get(worker))
             self.backend.send(worker, job.requests[worker])
         warnings.warn(

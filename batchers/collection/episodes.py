@@ -13,14 +13,15 @@ from ..data.arrays import Arrays
 from ..data.temporal import TemporalDictTensor
 from ..environments.making import EnvSource
 from ..worker.messages import Request
-from .arguments import Info, checked_seeds
+from .arguments import Info, validate_seeds
 from .batcher import Batcher
 
 
 class EpisodeBatcher(Batcher):
     """Plays exactly the episodes that a request asks for, each to its end, one per row.
 
-    `n_envs` is how many are played at once. The other arguments are those of `SegmentBatcher`.
+    `n_envs` is the number of episodes that are played at once. The other arguments are the same as
+    for `SegmentBatcher`.
     """
 
     _KIND = "episodes"
@@ -56,15 +57,16 @@ class EpisodeBatcher(Batcher):
         env_info: Info | None = None,
         seeds: Iterable[int] | None = None,
     ) -> None:
-        """Ask for `n_episodes`, and return at once. Row i of the batch is episode i.
+        """Request `n_episodes` episodes, and return at once. Row i of the batch is episode i.
 
         Args:
-            n_episodes: any number, more or fewer than `n_envs`.
-            agent_info: one value per episode, or a scalar for all.
-            env_info: likewise, for `env.reset(options=...)`.
+            n_episodes: any number; it may be more or fewer than `n_envs`.
+            agent_info: values for the agent. Each key has one value per episode, or a scalar for
+                all of them.
+            env_info: values for `env.reset(options=...)`, in the same form as `agent_info`.
             seeds: one per episode, for `env.reset` and for `batchers.distributions`.
         """
-        self._require_room()
+        self._require_free_slot()
         if seeds is not None or (isinstance(env_info, Mapping) and env_info):
             self._require_single_envs("env_info" if seeds is None else "seeds")
         n = whole_number("n_episodes", n_episodes, 1)
@@ -77,12 +79,12 @@ class EpisodeBatcher(Batcher):
             n,
             self._per_row("agent_info", {} if agent_info is None else agent_info, n, "episode"),
             self._per_row("env_info", {} if env_info is None else env_info, n, "episode"),
-            None if seeds is None else checked_seeds(seeds, n),
+            None if seeds is None else validate_seeds(seeds, n),
         )
 
     def reexecute(self) -> None:
-        """The last request again, with the latest weights: new episodes, unless it named seeds."""
-        self._require_room()
+        """Repeat the last request with the latest weights, and new seeds unless it gave any."""
+        self._require_free_slot()
         if self._last is None:
             raise RuntimeError("reexecute has no request to repeat. Call execute first.")
         self._send(*self._last)
@@ -108,13 +110,14 @@ class EpisodeBatcher(Batcher):
     def _send(self, n: int, agent_info: Arrays, env_info: Arrays, seeds: list[int] | None) -> None:
         used = seeds or self._seeds.take(n)
         request = Request(used, agent_info, env_info, n_timesteps=None, autoreset=False, reset=True)
-        # Episodes are dealt out in advance: were they taken on demand, timing would decide which
-        # ones share a forward pass, and so how their floats are rounded.
-        n_workers = len(self._shares)
+        # Episodes are assigned to workers in advance. If workers took them on demand, timing would
+        # decide which episodes share a forward pass, and hence how their floats are rounded.
+        n_workers = len(self._env_indices)
         rows = [np.arange(worker, n, n_workers) for worker in range(n_workers)]
-        # A vector environment never gets these seeds, so they could not bring an episode back.
+        # A vector environment never receives these seeds, so they could not reproduce an episode.
         info = {} if self._is_vector else {"seed": np.array(used, np.int64)}
-        if self._n_players:  # since a player who never moves has no row
+        # Rows alone do not identify the game: a player who never moves has none.
+        if self._n_players:
             info["game"] = np.arange(n, dtype=np.int64)
         with uninterrupted():
             self._submit(request, rows, info)

@@ -1,4 +1,4 @@
-"""Batches of fixed-length pieces of episodes."""
+"""Batches of segments: a fixed number of consecutive steps from each environment."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -22,28 +22,31 @@ class SegmentBatcher(Batcher):
     """Plays the next `n_timesteps` of every environment per request: `[n_envs, n_timesteps, ...]`.
 
     Args:
-        agent: is copied; `update` sends it new weights.
-        env: a Gymnasium id, a function that makes one environment, or `VectorEnvs`. If the function
-            makes one of PettingZoo's, `n_envs` counts games, and a row is one player's moves.
-        n_envs: the total over all workers.
-        n_timesteps: the steps per environment and request.
+        agent: the agent to play. The batcher copies it; `update` sends the copies new weights.
+        env: a Gymnasium id, a function that creates one environment, or `VectorEnvs`. If the
+            function creates a PettingZoo environment, `n_envs` counts games, and each row holds one
+            player's moves.
+        n_envs: the number of environments over all workers.
+        n_timesteps: the number of steps per environment and request.
         autoreset: whether a new episode follows in the same row when one ends. If false, the row
             stops there, and its environment is left out of later batches until `reset`.
-        n_workers: at most `n_envs`. 0 plays in the caller, for a debugger.
-        backend: what a worker is: a `"process"`, a `"thread"`, or an actor of `"ray"`.
-        seed: decides every episode. `None` gives new ones each time.
-        max_episode_steps: truncates episodes. It replaces the limit of an id, and adds to any that
-            a function's environment has.
-        info_keys: entries of the environment's info dict to store, and to show to the agent.
-        max_pending: how many requests may be in flight.
-        max_restarts: how many times in all a worker that raises or dies is replaced.
-        n_threads: torch's threads in each worker process.
-        device: where the workers run the agent. Batches are on the CPU whatever it is.
-        compile: export the agent once, and have the workers run it with ONNX Runtime. It adds
-            seconds to the start, and takes a small network's step in a fraction of the time.
+        n_workers: the number of workers, capped at `n_envs`. With 0, the steps are played in the
+            calling thread, which is useful for debugging.
+        backend: what each worker is: a `"process"`, a `"thread"`, or a `"ray"` actor.
+        seed: determines every episode. With `None`, the episodes differ from run to run.
+        max_episode_steps: truncates episodes at this length. It replaces the time limit of a
+            Gymnasium id. For an environment from a function, it applies in addition to any limit
+            that the environment has.
+        info_keys: the entries of the environment's info dict to store and to show to the agent.
+        max_pending: how many requests may be in flight at once.
+        max_restarts: how many times, in total, a worker that raises or dies is replaced.
+        n_threads: the number of threads that torch uses in each worker process.
+        device: where the workers run the agent. Batches are always on the CPU.
+        compile: whether to export the agent once and run it with ONNX Runtime. This adds seconds to
+            the start, but makes the steps of a small network several times faster.
 
     Attributes:
-        n_running: the environments that had not finished by the last batch.
+        n_running: the number of environments that had not finished by the last batch.
     """
 
     _KIND = "segments"
@@ -76,7 +79,8 @@ class SegmentBatcher(Batcher):
         )  # fmt: skip
         self._agent_info: Arrays = {}
         self._env_info: Arrays = {}
-        self._env_shapes: dict[str, tuple[int, ...]] = {}  # of all `env_info` since the last reset
+        # The shape of each `env_info` key that has been given since the last reset.
+        self._env_shapes: dict[str, tuple[int, ...]] = {}
         self._reset_next, self.n_running = True, self.n_envs
         try:
             self._require_memory(
@@ -89,29 +93,32 @@ class SegmentBatcher(Batcher):
             raise
 
     def reset(self, agent_info: Info | None = None, env_info: Info | None = None) -> None:
-        """Have the next request start new episodes everywhere.
+        """Make the next request start a new episode in every environment.
 
         Args:
-            agent_info: one value per environment, or a scalar for all. `None` keeps the last.
-            env_info: likewise. It reaches `env.reset(options=...)` at every reset from now on.
+            agent_info: values for the agent. Each key has one value per environment, or a scalar
+                for all of them. `None` keeps the previous values.
+            env_info: values for `env.reset(options=...)`, in the same form as `agent_info`. They
+                are used at every reset from now on.
         """
         self._require_idle("reset")
-        self._take(agent_info, env_info, restarts=True)
-        self._start_over()
+        self._set_infos(agent_info, env_info, resets=True)
+        self._reset_on_next_request()
 
     def execute(self, agent_info: Info | None = None, env_info: Info | None = None) -> None:
-        """Ask for the next segment, and return at once.
+        """Request the next segment, and return at once.
 
-        New `agent_info` holds from its start, and new `env_info` from each row's next reset. The
-        batch has each step's own values as `env_info/*`, and its `info` has the first step's.
+        New `agent_info` applies from the segment's first step, and new `env_info` from each row's
+        next reset. The batch holds the `env_info` of each step's episode as `env_info/*`, and its
+        `info` holds the values of each row's first step.
         """
-        self._require_room()
+        self._require_free_slot()
         if not self.n_running:
             raise RuntimeError(
                 "Every episode has ended (n_running is 0), so there is no step left to play. "
                 "Call reset, or make the batcher with autoreset=True."
             )
-        self._take(agent_info, env_info, restarts=self._reset_next)
+        self._set_infos(agent_info, env_info, resets=self._reset_next)
         seeds = self._seeds.take(self.n_envs)  # used at a reset, or by a replacement worker
         request = Request(
             seeds, self._agent_info, self._env_info, self._n_timesteps, self._autoreset,
@@ -119,7 +126,7 @@ class SegmentBatcher(Batcher):
         )  # fmt: skip
         with uninterrupted():
             self._submit(
-                request, self._shares, {"env_index": np.arange(self.n_envs, dtype=np.int64)}
+                request, self._env_indices, {"env_index": np.arange(self.n_envs, dtype=np.int64)}
             )
             self._reset_next = False
 
@@ -133,16 +140,16 @@ class SegmentBatcher(Batcher):
         """`execute`, then `get`.
 
         If it is interrupted or times out, its steps are lost. The next request then starts new
-        episodes, so that no row goes on from steps that nobody saw.
+        episodes, so that no row continues from steps that you never received.
         """
         return self._collect(lambda: self.execute(agent_info, env_info), timeout)
 
-    def _take(self, agent_info: Info | None, env_info: Info | None, restarts: bool) -> None:
+    def _set_infos(self, agent_info: Info | None, env_info: Info | None, resets: bool) -> None:
         if isinstance(env_info, Mapping) and env_info:
             self._require_single_envs("env_info")
         for_agent = self._per_env("agent_info", agent_info, self._agent_info)
         for_env = self._per_env("env_info", env_info, self._env_info)
-        shapes = {} if restarts else dict(self._env_shapes)
+        shapes = {} if resets else dict(self._env_shapes)
         for key, values in for_env.items():
             if shapes.setdefault(key, values.shape[1:]) != values.shape[1:]:
                 raise ValueError(
@@ -165,11 +172,11 @@ class SegmentBatcher(Batcher):
 
     def _load_request_state(self, state: dict[str, Any]) -> None:
         self._agent_info, self._env_info = state["agent_info"], state["env_info"]
-        self._env_shapes = state.get("env_shapes", {})  # which format version 1 lacks
+        self._env_shapes = state.get("env_shapes", {})  # format version 1 lacks this
         self._reset_next, self.n_running = state["reset_next"], state["n_running"]
 
-    def _received(self, job: Job) -> None:
+    def _on_batch_received(self, job: Job) -> None:
         self.n_running = sum(len(reply.running) for reply in job.replies.values())
 
-    def _start_over(self) -> None:
+    def _reset_on_next_request(self) -> None:
         self._reset_next, self.n_running = True, self.n_envs

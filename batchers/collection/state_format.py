@@ -1,4 +1,7 @@
-"""A batcher's `state_dict`: its version, and its arrays as the tensors that `torch.load` takes."""
+"""The stored format of a batcher's `state_dict`, and upgrades from older versions.
+
+Arrays are stored as tensors, which `torch.load` accepts with `weights_only=True`.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,14 +17,14 @@ from ..environments.env_state import is_statistics
 VERSION = 2
 
 
-def packed(state: dict[str, Any]) -> dict[str, Any]:
-    """A copy of `state` with tensors for arrays."""
-    copy = _converted(state, lambda array: torch.from_numpy(np.array(array)))
+def pack_state(state: dict[str, Any]) -> dict[str, Any]:
+    """A copy of `state` in the stored format, with tensors in place of arrays."""
+    copy = _map_arrays(state, lambda array: torch.from_numpy(np.array(array)))
     return {"format_version": VERSION, **copy}
 
 
-def unpacked(state: Mapping[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    """A copy of `state` with arrays for tensors, if a batcher with these `settings` saved it."""
+def unpack_state(state: Mapping[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a stored `state` with arrays in place of tensors. Raises if `settings` differ."""
     if not isinstance(state, Mapping) or not {"format_version", "workers"} <= state.keys():
         raise ValueError(
             "This is not what a batcher's state_dict() returned. An agent's weights go to update."
@@ -36,27 +39,32 @@ def unpacked(state: Mapping[str, Any], settings: dict[str, Any]) -> dict[str, An
         if saved != value and not (name == "info_keys" and info_names(saved) == info_names(value)):
             raise ValueError(
                 f"This batcher's {name} is {value!r}, but the state was saved with {saved!r}. "
-                "Make the batcher as the one that saved it was made."
+                "Create the batcher with the same arguments as the one that saved the state."
             )
-    copy: dict[str, Any] = _converted(state, np.array)
+    copy: dict[str, Any] = _map_arrays(state, np.array)
     if copy["format_version"] == 1:
         _upgrade_version_1(copy)
-    _respell(copy, settings["info_keys"])
+    _adapt_optional_info_keys(copy, settings["info_keys"])
     return copy
 
 
 def worker_states(
-    saved: list[dict[str, Any]], present: list[dict[str, Any]]
+    saved: list[dict[str, Any]], current: list[dict[str, Any]]
 ) -> list[dict[str, Any]]:
-    """What each worker is to load, given the states that the workers have at `present`.
+    """The state that each worker should load, given the workers' `saved` and `current` states.
 
-    With another number of workers the episodes are lost, but each environment keeps its state.
+    If the number of workers has changed, the running episodes are lost, but each environment still
+    gets its saved state.
     """
-    owners = [own["environments"] for own in saved for _ in own["environments"]["members"]]
-    members = [env for own in saved for env in own["environments"]["members"]]
+    owners = [
+        worker_state["environments"]
+        for worker_state in saved
+        for _ in worker_state["environments"]["members"]
+    ]
+    members = [env for worker_state in saved for env in worker_state["environments"]["members"]]
     states, first = [], 0
-    for worker, own in enumerate(present):
-        now = own["environments"]
+    for worker, worker_state in enumerate(current):
+        now = worker_state["environments"]
         environments = owners[first] | {"members": members[first : first + len(now["members"])]}
         first += len(now["members"])
         for before, after in zip(environments["members"], now["members"], strict=True):
@@ -64,31 +72,33 @@ def worker_states(
         if vector := environments.get("vector"):
             _require_layers(vector, now.get("vector", {"layers": {}}))
             for label, layer in vector["layers"].items():
-                if len(saved) != len(present) and layer and not is_statistics(layer):
+                if len(saved) != len(current) and layer and not is_statistics(layer):
                     raise ValueError(
                         f"The state holds a {label}.state_dict() for each of {len(saved)} workers, "
-                        f"which cannot be shared among {len(present)}. Use n_workers={len(saved)}."
+                        f"which cannot be shared among {len(current)}. Use n_workers={len(saved)}."
                     )
-        rest = saved[worker] if len(saved) == len(present) else {"generators": None}
+        rest = saved[worker] if len(saved) == len(current) else {"generators": None}
         states.append(rest | {"environments": environments})
     return states
 
 
-def _require_layers(saved: dict[str, Any], present: dict[str, Any]) -> None:
-    for label in saved["layers"].keys() - present["layers"].keys():
+def _require_layers(saved: dict[str, Any], current: dict[str, Any]) -> None:
+    for label in saved["layers"].keys() - current["layers"].keys():
         raise ValueError(
-            f"The state holds that of a {label}, but this batcher's environments have no such "
-            "wrapper or environment to load it. Make the batcher as the one that saved it was made."
+            f"The state includes the state of a {label}, but this batcher's environments have no "
+            "such wrapper or environment to load it. Use the same environment and wrappers as the "
+            "batcher that saved it."
         )
 
 
 def _upgrade_version_1(state: dict[str, Any]) -> None:
-    """That version saved only plain values of `set_attr`, and of an episode only its actions."""
+    """Version 1 saved only the plain values of `set_attr`, and only the actions of an episode."""
 
     def env_state(attributes: dict[str, Any]) -> dict[str, Any]:
         return {"layers": {}, "attributes": {k: encode(v, k) for k, v in attributes.items()}}
 
-    # What it left out without an error must not stop a stored run from saving again.
+    # Version 1 silently left out what it could not save. A run that resumes from it must still be
+    # able to save, so such state is not an error later either.
     state |= {"saves_all": False, "missing_info_keys": []}
     attributes, workers = state.get("attributes", {}), state["workers"]
     shares = np.array_split(np.arange(state["settings"]["n_envs"]), len(workers))
@@ -104,8 +114,8 @@ def _upgrade_version_1(state: dict[str, Any]) -> None:
             game |= {"state": env_state({}), "changes": []}
 
 
-def _respell(state: dict[str, Any], info_keys: list[str]) -> None:
-    """Add or remove the column "name?" of each key that has become optional or required."""
+def _adapt_optional_info_keys(state: dict[str, Any], info_keys: list[str]) -> None:
+    """Add or remove the "name?" column of each info key that has become optional or required."""
     saved = state["settings"]["info_keys"]
     for worker in state["workers"]:
         if "seats" in worker:
@@ -116,16 +126,16 @@ def _respell(state: dict[str, Any], info_keys: list[str]) -> None:
             for key in (key for key in [*saved, *info_keys] if key.endswith("?")):
                 if key not in info_keys:
                     del observation[key]
-                elif key not in saved:  # a value that had not come was stored as zero
+                elif key not in saved:  # a missing value was stored as zero
                     values = observation[key[:-1]]
                     observation[key] = values.reshape(len(values), -1).any(1)
 
 
-def _converted(value: Any, convert: Callable[[Any], Any]) -> Any:
+def _map_arrays(value: Any, convert: Callable[[Any], Any]) -> Any:
     if isinstance(value, Mapping):
-        return {key: _converted(part, convert) for key, part in value.items()}
+        return {key: _map_arrays(part, convert) for key, part in value.items()}
     if isinstance(value, list | tuple):
-        parts = [_converted(part, convert) for part in value]
+        parts = [_map_arrays(part, convert) for part in value]
         return parts if isinstance(value, list) else tuple(parts)
     if isinstance(value, Tensor):
         value = value.numpy(force=True)

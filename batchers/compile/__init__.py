@@ -1,1 +1,1 @@
-"""Graphs for ONNX Runtime: tracing, translation, sessions, and the checks against PyTorch."""
+"""Compiles an agent to an ONNX graph, runs it in ONNX Runtime, and checks it against PyTorch."""

@@ -1,4 +1,4 @@
-"""Makes the graphs that the workers ask for, and compares each with the eager agent."""
+"""Exports the graphs that the workers ask for, and checks each against the eager agent."""
 
 import threading
 
@@ -6,7 +6,7 @@ import torch
 
 from ..core.agent import Agent
 from ..core.random_streams import torch_noise
-from ..weights.layout import copy_agent
+from ..weights.copying import copy_agent
 from . import translation
 from .graph import Example, Graph, Groups, Session, Signature, Tensors, step_difference
 from .refusals import NotCompilable, explained, line_of, summary
@@ -15,8 +15,8 @@ from .step import Step, nudged, with_rows
 
 ONE_AT_A_TIME = threading.Lock()  # torch's exporter has global state
 PURE_FORWARD = (
-    "Have forward depend on nothing but its arguments, parameters and buffers, and treat each row "
-    "on its own, however many there are."
+    "Make forward depend only on its arguments, parameters and buffers, and have it treat each row "
+    "on its own, whatever the batch size."
 )
 
 
@@ -26,10 +26,10 @@ class Compiler:
     def __init__(self, agent: Agent, n_rows: int) -> None:
         self._agent, self.n_rows = copy_agent(agent), n_rows
         self._graphs: dict[Signature, Graph] = {}
-        self._random = torch.Generator().manual_seed(0)  # the caller's is left alone
+        self._generator = torch.Generator().manual_seed(0)  # leaves the caller's global RNG alone
 
     def graph_for(self, example: Example) -> Graph:
-        """The graph for inputs like these. Raises `ValueError` if no faithful one can be made."""
+        """The graph for inputs like these. Raises `ValueError` if none can match the agent."""
         if example.signature not in self._graphs:
             with (
                 explained(self._agent, "compiled", "Or leave compile=True out."),
@@ -44,7 +44,9 @@ class Compiler:
         step = Step(copy_agent(self._agent))
         inputs = with_rows(example.inputs, self.n_rows)
         captured = refuse_side_effects(
-            step.agent, lambda: _first_step(step, inputs), lambda: self._try_other(step, inputs)
+            step.agent,
+            lambda: _first_step(step, inputs),
+            lambda: self._step_on_other_inputs(step, inputs),
         )
         values, checksums = captured.values(), captured.checksums()
         self._draws = step.draws(inputs)
@@ -52,7 +54,7 @@ class Compiler:
 
         try:
             program, n_rows = translation.trace(step, inputs, max_rows=self.n_rows), None
-        except NotCompilable:  # some code, such as len(tensor), fixes the number of rows
+        except NotCompilable:  # some code, such as len(tensor), makes the batch size a constant
             program, n_rows = translation.trace(step, inputs, max_rows=None), self.n_rows
         outputs = list(step(inputs))
         model = translation.translate(program, list(inputs), outputs)
@@ -63,22 +65,24 @@ class Compiler:
         used, weights, constants = translation.take_out_weights(
             model, {name for name, _ in tensors}
         )
-        # What forward computes anew at each step, as weight_norm does, is no constant of the graph.
+        # A value that `forward` recomputes at every step, as weight_norm does, is not a constant of
+        # the graph.
         now = captured.values()
-        built_in = {
+        captured_constants = {
             path: checksum
             for path, checksum in captured.checksums().items()
             if checksums.get(path) == checksum and values[path] is now[path]
         }
         graph = Graph(
-            example.signature, translation.as_bytes(model), tuple(used), tuple(outputs), self._draws,
-            tuple(weights), tuple(constants), n_rows, built_in,
+            example.signature, translation.as_bytes(model), tuple(used), tuple(outputs),
+            self._draws, tuple(weights), tuple(constants), n_rows, captured_constants,
         )  # fmt: skip
         session = Session(graph, n_threads=1)
-        # As it is, then with other weights and inputs, and on fewer rows.
+        # Compare on the example as it is, then with perturbed weights and inputs, and on fewer
+        # rows.
         sizes = sorted({self.n_rows, max(self.n_rows - 1, 1), 1}, reverse=True)
-        for n, changed in [(self.n_rows, False), *((n, True) for n in sizes)]:
-            if trial := self._trial(example.inputs, n, changed):
+        for n, perturb in [(self.n_rows, False), *((n, True) for n in sizes)]:
+            if trial := self._trial(example.inputs, n, perturb):
                 agent, inputs = trial
                 with translation.running(model):
                     session.load(agent)
@@ -87,37 +91,41 @@ class Compiler:
                     raise NotCompilable(None, difference, PURE_FORWARD)
         return graph
 
-    def _trial(self, example: Groups, n: int, changed: bool) -> tuple[Agent, Tensors] | None:
-        """An agent and inputs of n rows to compare on, unless it does not take made-up ones."""
+    def _trial(self, example: Groups, n: int, perturb: bool) -> tuple[Agent, Tensors] | None:
+        """An agent and n rows of inputs to compare on; `None` if it rejects perturbed values."""
         agent, inputs = copy_agent(self._agent), with_rows(example, n)
-        if not changed:
+        if not perturb:
             return agent, inputs | self._noise(n)
         try:
-            # In place, since what the agent's own load_state_dict does is for a worker to follow.
+            # Copy in place. The effects of a custom `load_state_dict` are checked in the workers.
             weights = agent.state_dict()
-            for name, tensor in nudged(weights, self._random).items():
+            for name, tensor in nudged(weights, self._generator).items():
                 weights[name].copy_(tensor)
-            inputs = nudged(inputs, self._random) | self._noise(n)
+            inputs = nudged(inputs, self._generator) | self._noise(n)
             Step(agent)(inputs)
         except Exception:
             return None
         return agent, inputs
 
-    def _try_other(self, step: Step, inputs: Tensors) -> None:
+    def _step_on_other_inputs(self, step: Step, inputs: Tensors) -> None:
         try:
-            step(nudged(inputs, self._random))
+            step(nudged(inputs, self._generator))
         except Exception:
             step(inputs)
 
     def _noise(self, n: int) -> Tensors:
         return {
-            f"noise/{key}": torch.from_numpy(torch_noise(kind, (n, *shape), self._random))
+            f"noise/{key}": torch.from_numpy(torch_noise(kind, (n, *shape), self._generator))
             for key, kind, shape in self._draws
         }
 
 
 def _first_step(step: Step, inputs: Tensors) -> None:
-    """A worker has taken this step without an error, but its agent had been through more."""
+    """Take a step, and explain a failure.
+
+    A worker has already taken this step without an error. But `initial_state`, and perhaps
+    `load_state_dict`, had been called on the worker's agent, and not on this one.
+    """
     try:
         step(inputs)
     except Exception as error:

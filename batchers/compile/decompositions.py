@@ -1,8 +1,9 @@
-"""Operations whose stock translation to ONNX differs from torch, written in ones that agree.
+"""Rewrites the operations whose default ONNX translation gives other results than torch.
 
-The stock translations use textbook formulas, which overflow or cancel, and ONNX Runtime's kernels
-treat NaN, negative indices and large integers in their own way. tests/compiling/test_operations.py
-compares every common operation on edge values, and each function here mends a difference it found.
+The default translations use textbook formulas, which overflow or suffer from cancellation, and ONNX
+Runtime's kernels treat NaN, negative indices and large integers differently from torch. Each
+function here fixes a difference found by tests/compiling/test_operations.py, which compares every
+common operation on edge values. Returning `NotImplemented` keeps the default.
 """
 
 import functools
@@ -20,21 +21,21 @@ aten = torch.ops.aten
 Function = TypeVar("Function", bound=Callable[..., Any])
 Dims = int | Sequence[int] | None
 
-# Layers that are translated well as a whole, and would be slower in pieces.
-_KEPT = "linear matmul conv1d conv2d conv3d gru_cell lstm_cell gru lstm layer_norm"
-_OURS: dict[Any, Callable[..., Any]] = {}
+# Layers that translate well as a whole, and would be slower if they were decomposed.
+_NOT_DECOMPOSED = "linear matmul conv1d conv2d conv3d gru_cell lstm_cell gru lstm layer_norm"
+_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 _ACTIVE: set[Callable[..., Any]] = set()
 
 
 def decomposition_table() -> dict[Any, Callable[..., Any]]:
-    """For `run_decompositions` or `make_fx`: torch's own into its core operations, and ours."""
+    """Torch's decompositions into core operations plus ours, for `run_decompositions`."""
     table: dict[Any, Any] = torch.export.default_decompositions().materialize()
-    kept = {getattr(aten, name) for name in _KEPT.split()}
-    return {op: f for op, f in table.items() if op.overloadpacket not in kept} | _OURS
+    kept = {getattr(aten, name) for name in _NOT_DECOMPOSED.split()}
+    return {op: f for op, f in table.items() if op.overloadpacket not in kept} | _DECOMPOSITIONS
 
 
 def translation_table() -> dict[Any, Callable[..., Any]]:
-    """For `torch.onnx.export`, whose own translations round every Python float to float32."""
+    """Overrides for `torch.onnx.export`, which would round every Python float to float32."""
     return {aten.scalar_tensor.default: _scalar}
 
 
@@ -50,7 +51,7 @@ def _scalar(
 
 
 def _replaces(*operations: Any) -> Callable[[Function], Function]:
-    """Register a decomposition. Within it, the same operations get their stock translation."""
+    """Register a decomposition. Inside it, the same operations get their default translation."""
 
     def register(function: Function) -> Function:
         def decompose(*args: Any, **kwargs: Any) -> Any:
@@ -62,14 +63,14 @@ def _replaces(*operations: Any) -> Callable[[Function], Function]:
             finally:
                 _ACTIVE.remove(function)
 
-        _OURS.update(dict.fromkeys(operations, decompose))
+        _DECOMPOSITIONS.update(dict.fromkeys(operations, decompose))
         return function
 
     return register
 
 
-def _in_floats(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Give the tensors one floating-point dtype of 32 bits or more, as torch's kernels do."""
+def _compute_in_float(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Compute in a common floating-point dtype of at least 32 bits, as torch's kernels do."""
 
     @functools.wraps(function)
     def promoted(*args: Any, **kwargs: Any) -> Tensor:
@@ -83,8 +84,8 @@ def _in_floats(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return promoted
 
 
-def _alike(x: Tensor | float, y: Tensor | float) -> tuple[Tensor, Tensor]:
-    """Both as tensors of the dtype of their result."""
+def _promote(x: Tensor | float, y: Tensor | float) -> tuple[Tensor, Tensor]:
+    """Convert both operands to tensors of their result's dtype."""
     dtype = torch.result_type(x, y)
     a, b = (
         v.to(dtype) if isinstance(v, Tensor) else torch.full((), v, dtype=dtype) for v in (x, y)
@@ -96,7 +97,7 @@ def _alike(x: Tensor | float, y: Tensor | float) -> tuple[Tensor, Tensor]:
 
 
 @_replaces(aten.log1p.default)
-@_in_floats
+@_compute_in_float
 def _log1p(x: Tensor) -> Tensor:
     """The quotient cancels the error of rounding 1 + x (Goldberg, 1991)."""
     u = 1 + x
@@ -104,27 +105,27 @@ def _log1p(x: Tensor) -> Tensor:
 
 
 @_replaces(aten.expm1.default)
-@_in_floats
+@_compute_in_float
 def _expm1(x: Tensor) -> Tensor:
     t = (x / 2).tanh()
     return torch.where(x.abs() > 0.5, x.exp() - 1, 2 * t / (1 - t))
 
 
 @_replaces(aten.sigmoid.default)
-@_in_floats
+@_compute_in_float
 def _sigmoid(x: Tensor) -> Tensor:
-    """ONNX Runtime's is exactly 0 below -18, where the logarithm of torch's is still finite."""
+    """ONNX Runtime's sigmoid is exactly 0 below -18, where the log of torch's is still finite."""
     return 1 / (1 + (-x).exp())
 
 
 @_replaces(aten.elu.default)
-@_in_floats
+@_compute_in_float
 def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
     return torch.where(x > 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
 
 
 @_replaces(aten.softplus.default)
-@_in_floats
+@_compute_in_float
 def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     return torch.where(x * beta > threshold, x, (x * beta).exp().log1p() / beta)
 
@@ -133,16 +134,15 @@ def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
 def _pow(x: Tensor, exponent: float) -> Any:
     if isinstance(exponent, int) and 0 < exponent < 64 and not x.is_floating_point():
         return functools.reduce(torch.mul, [x] * exponent) * 1  # exact, unlike ONNX Runtime's
-    if (
-        exponent in (0.5, -0.5) and x.dtype != torch.float16
-    ):  # torch takes a root, which differs at -inf
+    # Torch computes these powers as square roots, which differ from `pow` at -inf.
+    if exponent in (0.5, -0.5) and x.dtype != torch.float16:
         return x.sqrt() if exponent > 0 else x.rsqrt()
     return NotImplemented
 
 
 @_replaces(aten.pow.Tensor_Tensor, aten.pow.Scalar)
 def _pow_of_tensor(x: Tensor, exponent: Tensor) -> Tensor:
-    x, exponent = _alike(x, exponent)
+    x, exponent = _promote(x, exponent)
     return x**exponent if x.is_floating_point() else (x.long() ** exponent.long()).to(x.dtype)
 
 
@@ -151,10 +151,11 @@ def _pow_of_tensor(x: Tensor, exponent: Tensor) -> Tensor:
 
 @_replaces(aten.where.self)
 def _where(condition: Tensor, x: Tensor, y: Tensor) -> Any:
-    """ONNX Runtime turns a -0.0 in `x`, though not in `y`, into 0.0, and so flips an atan2."""
+    """ONNX Runtime turns -0.0 in `x` (but not in `y`) into 0.0, which can flip an atan2."""
     if len(_ACTIVE) > 1 or not x.is_floating_point() or x.ndim == 0:
-        return NotImplemented  # our own decompositions allow for it, and masked_fill has a scalar
-    x, y = _alike(x, y)
+        # Our other decompositions already allow for this, and a scalar `x` comes from masked_fill.
+        return NotImplemented
+    x, y = _promote(x, y)
     return x.masked_fill(~condition, 1) * y.masked_fill(condition, 1)
 
 
@@ -174,13 +175,13 @@ def _signbit(x: Tensor) -> Tensor:
 
 
 @_replaces(aten.copysign.Tensor, aten.copysign.Scalar)
-@_in_floats
+@_compute_in_float
 def _copysign(x: Tensor, sign: Tensor | float) -> Tensor:
-    return x.abs() * (1 - 2 * _signbit(_alike(x, sign)[1]).to(x.dtype))
+    return x.abs() * (1 - 2 * _signbit(_promote(x, sign)[1]).to(x.dtype))
 
 
 @_replaces(aten.atan2.default)
-@_in_floats
+@_compute_in_float
 def _atan2(y: Tensor, x: Tensor) -> Tensor:
     slope = (y.abs() / x.abs()).masked_fill(y.abs() == x.abs(), 1)  # also for two infinities
     angle = slope.masked_fill((y == 0) & (x == 0), 0).atan()
@@ -188,7 +189,7 @@ def _atan2(y: Tensor, x: Tensor) -> Tensor:
 
 
 @_replaces(aten.hypot.default)
-@_in_floats
+@_compute_in_float
 def _hypot(x: Tensor, y: Tensor) -> Tensor:
     large, small = x.abs().maximum(y.abs()), x.abs().minimum(y.abs())
     length = large * (1 + (small / large).masked_fill(large == 0, 0) ** 2).sqrt()
@@ -211,13 +212,13 @@ def _relu(x: Tensor) -> Any:
 
 
 def _compare(operation: Any, x: Tensor, number: float) -> Any:
-    """Torch rounds the number to float16 before it compares it with such a tensor."""
+    """Torch rounds a Python number to float16 before comparing it with a float16 tensor."""
     return operation(x, float(np.float16(number))) if x.dtype == torch.float16 else NotImplemented
 
 
-def _shift(operation: Any, x: Tensor, places: Tensor | int) -> Any:
-    """The stock translation takes uint8 for int8."""
-    return operation(x.long(), places).byte() if x.dtype == torch.uint8 else NotImplemented
+def _shift(operation: Any, x: Tensor, amount: Tensor | int) -> Any:
+    """The default translation treats uint8 as int8."""
+    return operation(x.long(), amount).byte() if x.dtype == torch.uint8 else NotImplemented
 
 
 for _op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge):
@@ -226,7 +227,7 @@ for _op in (aten.__lshift__, aten.__rshift__):
     _replaces(_op.Scalar, _op.Tensor)(functools.partial(_shift, _op))
 
 
-# Float64. For these, the stock translation or the only kernel computes in float32.
+# Float64. For these operations, the default translation or the only kernel computes in float32.
 
 
 def _for_float64(operation: Any, function: Callable[..., Any]) -> None:
@@ -245,11 +246,11 @@ def _full(size: Sequence[int], value: float, *, dtype: Any = None, **_: Any) -> 
 
 @_replaces(aten.clamp.default)
 def _clamp(x: Tensor, min: float | None = None, max: float | None = None) -> Any:
-    """In any dtype, ONNX Runtime takes a missing bound for the largest finite number."""
+    """In every dtype, ONNX Runtime replaces a missing bound with the largest finite number."""
     if not x.is_floating_point() or (x.dtype != torch.float64 and None not in (min, max)):
         return NotImplemented
-    x = x if min is None else x.maximum(_alike(x, min)[1])
-    return x if max is None else x.minimum(_alike(x, max)[1])
+    x = x if min is None else x.maximum(_promote(x, min)[1])
+    return x if max is None else x.minimum(_promote(x, max)[1])
 
 
 def _gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
@@ -284,36 +285,36 @@ _for_float64(aten.asinh.default, _asinh)
 _for_float64(aten.acosh.default, lambda x: torch.where(x > 1e30, _asinh(x), x.acosh()))
 
 
-# Division. The stock translations round the quotient first, and divide integers as float32.
+# Division. The default translations round the quotient first, and divide integers as float32.
 
 
-def _wraps(rest: Tensor, y: Tensor) -> Tensor:
+def _floor_differs(remainder: Tensor, y: Tensor) -> Tensor:
     """Where rounding a quotient down differs from rounding it towards zero."""
-    return (rest != 0) & ((rest < 0) != (y < 0))
+    return (remainder != 0) & ((remainder < 0) != (y < 0))
 
 
 @_replaces(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
 def _remainder(x: Tensor, y: Tensor) -> Tensor:
-    x, y = _alike(x, y)
+    x, y = _promote(x, y)
     if not x.is_floating_point():
         return x.remainder(y)
-    rest = x.fmod(y)
-    return torch.where(_wraps(rest, y), rest + y, rest)
+    remainder = x.fmod(y)
+    return torch.where(_floor_differs(remainder, y), remainder + y, remainder)
 
 
 @_replaces(aten.floor_divide.default, aten.floor_divide.Scalar)
 def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
-    x, y = _alike(x, y)
+    x, y = _promote(x, y)
     if not x.is_floating_point():
         return x // y
-    rest = x.fmod(y)
-    quotient = (x - rest) / y - _wraps(rest, y).to(x.dtype)
+    remainder = x.fmod(y)
+    quotient = (x - remainder) / y - _floor_differs(remainder, y).to(x.dtype)
     return torch.where(y == 0, x / y, quotient.round())
 
 
 @_replaces(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def _divide(x: Tensor, y: Tensor, *, rounding_mode: str | None) -> Tensor:
-    x, y = _alike(x, y)
+    x, y = _promote(x, y)
     if rounding_mode is None:
         return x / y
     if rounding_mode == "floor":
@@ -323,10 +324,10 @@ def _divide(x: Tensor, y: Tensor, *, rounding_mode: str | None) -> Tensor:
     return x // y + ((x % y != 0) & ((x < 0) != (y < 0))).to(x.dtype)
 
 
-# Reductions. ONNX Runtime's skip some NaNs, and add and multiply integers as float64.
+# Reductions. ONNX Runtime's kernels skip some NaNs, and add and multiply integers as float64.
 
 
-def _keeping_nan(reduce: Any, x: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
+def _propagating_nan(reduce: Any, x: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
     dims = _all_if_none(x, dim)
     result: Tensor = reduce(x, dims, keepdim)
     if not x.is_floating_point():
@@ -340,12 +341,12 @@ def _all_if_none(x: Tensor, dim: Dims) -> list[int]:
 
 @_replaces(aten.amax.default, aten.max.default)
 def _amax(x: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
-    return _keeping_nan(torch.amax, x, dim, keepdim)
+    return _propagating_nan(torch.amax, x, dim, keepdim)
 
 
 @_replaces(aten.amin.default, aten.min.default)
 def _amin(x: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
-    return _keeping_nan(torch.amin, x, dim, keepdim)
+    return _propagating_nan(torch.amin, x, dim, keepdim)
 
 
 @_replaces(aten.argmax.default)
@@ -397,7 +398,7 @@ def _cumprod(x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
 
 @_replaces(aten.sort.stable)
 def _stable_sort(x: Tensor, *, stable: bool, dim: int = -1, descending: bool = False) -> Any:
-    return x.sort(dim, descending)  # ONNX's is always stable
+    return x.sort(dim, descending)  # ONNX's sort is always stable
 
 
 @_replaces(aten.median.dim)
@@ -420,7 +421,7 @@ def _group_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, n: int, channels: int, size: int,
     n_groups: int, eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """The stock translation computes in float32, whatever the dtype."""
+    """The default translation computes in float32, whatever the dtype."""
     groups = x.reshape(n, n_groups, -1).to(torch.promote_types(x.dtype, torch.float32))
     mean = groups.mean(2, keepdim=True)
     scale = ((groups - mean).square().mean(2, keepdim=True) + eps).rsqrt()
@@ -435,32 +436,32 @@ def _cdist(x: Tensor, y: Tensor, p: float, compute_mode: int | None) -> Any:
     return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), p, -1)
 
 
-# Indices. These operations refuse a negative index in torch, while ONNX counts it from the end.
+# Indexing. In torch these operations raise for a negative index, but ONNX counts from the end.
 
 
-def _checked(index: Tensor) -> Tensor:
-    """`index`, with each negative entry so large that ONNX Runtime raises."""
+def _reject_negative(index: Tensor) -> Tensor:
+    """`index`, with each negative entry replaced by one so large that ONNX Runtime raises."""
     return index.long().masked_fill(index < 0, 2**31 - 1)
 
 
-def _cut(source: Tensor, index: Tensor) -> Tensor:
+def _crop_to_index(source: Tensor, index: Tensor) -> Tensor:
     """Torch lets the source of a scatter be larger than its index."""
     return source[tuple(slice(size) for size in index.shape)]
 
 
 @_replaces(aten.embedding.default)
 def _embedding(weight: Tensor, index: Tensor, *args: Any) -> Any:
-    return aten.embedding(weight, _checked(index), *args)
+    return aten.embedding(weight, _reject_negative(index), *args)
 
 
 @_replaces(aten.index_select.default)
 def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return x.index_select(dim, _checked(index))
+    return x.index_select(dim, _reject_negative(index))
 
 
 @_replaces(aten.gather.default)
 def _gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
-    return x.gather(dim, _checked(index))
+    return x.gather(dim, _reject_negative(index))
 
 
 @_replaces(aten.one_hot.default)
@@ -475,20 +476,20 @@ def _one_hot(index: Tensor, num_classes: int = -1) -> Any:
 @_replaces(aten.scatter.src, aten.scatter.value)
 def _scatter(x: Tensor, dim: int, index: Tensor, source: Tensor | float) -> Tensor:
     if isinstance(source, Tensor):
-        return x.scatter(dim, _checked(index), _cut(source, index))
-    return x.scatter(dim, _checked(index), source)
+        return x.scatter(dim, _reject_negative(index), _crop_to_index(source, index))
+    return x.scatter(dim, _reject_negative(index), source)
 
 
 @_replaces(aten.scatter_add.default)
 def _scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return x.scatter_add(dim, _checked(index), _cut(source, index))
+    return x.scatter_add(dim, _reject_negative(index), _crop_to_index(source, index))
 
 
 @_replaces(aten.scatter_reduce.two)
 def _scatter_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
-    index, source = _checked(index), _cut(source, index)
+    index, source = _reject_negative(index), _crop_to_index(source, index)
     if reduce != "mean":
         return x.scatter_reduce(dim, index, source, reduce, include_self=include_self)
     counts = torch.full_like(x, include_self).scatter_add(dim, index, torch.ones_like(source))

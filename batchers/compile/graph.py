@@ -22,7 +22,7 @@ from .comparison import find_difference
 Groups = dict[str, Arrays]
 Tensors = dict[str, Tensor]  # by their names in the graph
 
-Signature = tuple[Columns, Columns]  # what a graph was made for: observations and agent_info
+Signature = tuple[Columns, Columns]  # the observations and agent_info that a graph takes
 
 
 class Example(NamedTuple):
@@ -33,21 +33,22 @@ class Example(NamedTuple):
 
 
 class Graph(NamedTuple):
-    """One exported step. It holds no weights, so it serves for every `update`."""
+    """One exported step. It holds no weights, so it stays valid after every `update`."""
 
     signature: Signature
     model: bytes
-    inputs: tuple[str, ...]  # those that the step uses
+    inputs: tuple[str, ...]  # only the inputs that the step uses
     outputs: tuple[str, ...]
-    draws: tuple[tuple[str, Kind, tuple[int, ...]], ...]  # the key, kind and shape of a row's noise
-    weights: tuple[str, ...]  # the agent's tensors that are inputs too
-    constants: tuple[str, ...]  # and those that a session is made with
-    n_rows: int | None  # `None` if it takes any number; otherwise fewer rows are padded
-    captured: dict[str, int]  # the checksums of the Python values that are built into it
+    # The key, the distribution and the shape per row of each noise input.
+    draws: tuple[tuple[str, Kind, tuple[int, ...]], ...]
+    weights: tuple[str, ...]  # the parameters and buffers that are bound as inputs
+    constants: tuple[str, ...]  # those that are given when a session is created
+    n_rows: int | None  # the fixed batch size, to which inputs are padded; `None` if it is dynamic
+    captured: dict[str, int]  # the checksums of the Python values that it holds as constants
 
 
 def eager_step(agent: Agent, inputs: Tensors, noise: GivenNoise | None = None) -> Tensors:
-    """What a graph computes, in PyTorch. By default the noise is that among the `inputs`."""
+    """Compute in PyTorch what a graph computes. By default the noise comes from `inputs`."""
     noise = noise or GivenNoise(list(_group(inputs, "noise").values()))
     parts = [unchecked(_group(inputs, name)) for name in ("state", "observation", "agent_info")]
     with noise:
@@ -62,7 +63,7 @@ def eager_step(agent: Agent, inputs: Tensors, noise: GivenNoise | None = None) -
 
 
 def step_difference(agent: Agent, inputs: Tensors, results: Groups) -> str | None:
-    """How a graph's `results` for these `inputs` differ from the agent's own, if they do."""
+    """Describe how a graph's `results` on these `inputs` differ from the agent's, if they do."""
     found = {
         f"{group}/{key}": values
         for group in ("output", "next_state")
@@ -90,30 +91,31 @@ def _group(tensors: Tensors, group: str) -> Tensors:
 
 
 class Session:
-    """Runs a graph on buffers that stay in place, which halves the time of a small step."""
+    """Runs a graph on preallocated buffers (I/O binding), which halves the time of a small step."""
 
     def __init__(self, graph: Graph, n_threads: int) -> None:
         self.graph = graph
         self._ort, self._n_threads = onnx_runtime.load(), n_threads
         self._session: Any = None
         self._weights: Arrays = {}
-        self._bound: int | None = None  # the number of rows that the buffers are made for
+        self._bound_rows: int | None = None  # the number of rows that the buffers have
 
     def load(self, agent: Agent, moved: bool = True) -> None:
-        """Act with the weights that `agent` has now. The session reads them where they lie.
+        """Use the current weights of `agent`. The session reads them in place, without a copy.
 
-        `moved` is false if they are known to lie where they did at the last call.
+        Pass `moved=False` if they are known to be in the same memory as at the last call.
         """
         if moved or self._session is None:
-            self._weights = {name: _memory_of(agent, name) for name in self.graph.weights}
-            self._bound = None
-        # Convolutions are fast only with weights that ONNX Runtime has rearranged, which it does
-        # when a session is made. For other layers, a new session would cost more than it gains.
+            self._weights = {name: _weight_array(agent, name) for name in self.graph.weights}
+            self._bound_rows = None
+        # Convolutions are fast only with weights that ONNX Runtime has repacked, which it does when
+        # a session is created. So a graph with convolutions gets a new session for each set of
+        # weights. For other layers, a new session would cost more time than it saves.
         if self._session is None or self.graph.constants:
-            self._bound = self._binding = self._session = None
-            self._constants = [_memory_of(agent, name) for name in self.graph.constants]
+            self._bound_rows = self._binding = self._session = None
+            self._constants = [_weight_array(agent, name) for name in self.graph.constants]
             self._checksums = list(map(checksum, self._constants))
-            self._session = self._open()
+            self._session = self._create_session()
 
     def is_stale(self) -> bool:
         """Whether the weights that ONNX Runtime has copied have changed since `load`."""
@@ -121,53 +123,53 @@ class Session:
 
     def run(self, inputs: Groups, n: int) -> Groups:
         """One step for n rows. The next call overwrites the arrays that this one returns."""
-        if n != self._bound:
+        if n != self._bound_rows:
             return self._bind(inputs, n)
         for group, key, buffer in self._inputs:
             buffer[...] = inputs[group][key]
         self._session.run_with_iobinding(self._binding)
         return self._outputs
 
-    def _open(self) -> Any:
+    def _create_session(self) -> Any:
         options = self._ort.SessionOptions()
         options.intra_op_num_threads, options.inter_op_num_threads = self._n_threads, 1
         options.log_severity_level = 4  # errors are raised, so it need not print them as well
         options.add_external_initializers(
-            list(self.graph.constants), [self._value(array) for array in self._constants]
+            list(self.graph.constants), [self._ort_value(array) for array in self._constants]
         )
         return self._ort.InferenceSession(self.graph.model, options, ["CPUExecutionProvider"])
 
     def _bind(self, inputs: Groups, n: int) -> Groups:
-        """Make buffers for n rows. One plain run, which takes this step, gives the outputs'."""
-        self._bound = None
+        """Allocate buffers for n rows, and take this step. Its results give the output shapes."""
+        self._bound_rows = None
         self._inputs: list[tuple[str, str, Array]] = []
         self._outputs: Groups = {}  # views, which also keep the whole buffers alive
         self._binding = self._session.io_binding()
-        feeds = self._feeds = dict(self._weights)
+        feeds = self._feeds = dict(self._weights)  # `_feeds` keeps the bound buffers alive
         for name in self.graph.inputs:
             group, _, key = name.partition("/")
-            # Padding repeats a real row, since zeros may be no input that the agent can take.
+            # Padding repeats a real row, since zeros may not be a valid input for the agent.
             rows = np.minimum(np.arange(self.graph.n_rows or n), n - 1)
             feeds[name] = np.ascontiguousarray(inputs[group][key][rows])
             self._inputs.append((group, key, feeds[name][:n]))
         for name, buffer in feeds.items():
-            self._binding.bind_ortvalue_input(name, self._value(buffer))
+            self._binding.bind_ortvalue_input(name, self._ort_value(buffer))
 
         results = self._session.run(self.graph.outputs, feeds)
         for name, result in zip(self.graph.outputs, results, strict=True):
             group, _, key = name.partition("/")
             buffer = result.copy()
-            self._binding.bind_ortvalue_output(name, self._value(buffer))
+            self._binding.bind_ortvalue_output(name, self._ort_value(buffer))
             self._outputs.setdefault(group, {})[key] = buffer[:n]
-        self._bound = n
+        self._bound_rows = n
         return self._outputs
 
-    def _value(self, array: Array) -> Any:
-        """`array` as ONNX Runtime takes it: the same memory, which must outlive the value."""
+    def _ort_value(self, array: Array) -> Any:
+        """Wrap `array` for ONNX Runtime without copying. The array must outlive the result."""
         return self._ort.OrtValue.ortvalue_from_numpy(array)
 
 
-def _memory_of(agent: Agent, name: str) -> Array:
+def _weight_array(agent: Agent, name: str) -> Array:
     """The parameter or buffer of this name, as an array that shares its memory."""
     tensor = operator.attrgetter(name.removeprefix("agent."))(agent)
     if not tensor.is_contiguous():

@@ -1,4 +1,4 @@
-"""Fits a model to ONNX Runtime's kernels, which lack many dtypes, such as float64 for Atan."""
+"""Adapts a model to ONNX Runtime's kernels, which lack many dtypes, such as float64 for Atan."""
 
 import functools
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _SUBSTITUTES = {
 
 
 def cast_to_supported_dtypes(model: ir.Model) -> None:
-    """Have every such node of `model` compute in the nearest dtype that has a kernel."""
+    """Make each node whose dtype has no kernel compute in the nearest dtype that has one."""
     ir.passes.common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     opset = model.opset_imports[""]
     for node in list(model.graph.all_nodes()):
@@ -30,21 +30,24 @@ def cast_to_supported_dtypes(model: ir.Model) -> None:
         schema = onnx.defs.get_schema(node.op_type, opset)
         # The operands share a type variable. Indices, axes and conditions have other ones.
         variable = schema.inputs[node.op_type == "Where"].type_str
-        operands = _with_type(variable, schema.inputs, node.inputs)
+        operands = _positions_of_type(variable, schema.inputs, node.inputs)
         dtype = node.inputs[operands[0]].dtype  # type: ignore[union-attr]
         if dtype not in _SUBSTITUTES or any(v is not None and not v.dtype for v in node.inputs):
             continue
         # ONNX Runtime would cast float16 itself, but it would not round after each operation.
         for candidate in (*[dtype] * (dtype != _T.FLOAT16), *_SUBSTITUTES[dtype]):
-            if _has_kernel(_alone(node, operands, candidate, opset)):
+            if _has_kernel(_single_node_model(node, operands, candidate, opset)):
                 if candidate != dtype:
-                    results = _with_type(variable, schema.outputs, node.outputs)
+                    results = _positions_of_type(variable, schema.outputs, node.outputs)
                     _compute_in(candidate, dtype, node, operands, results)
                 break
 
 
 def keep_branches_in_order(model: ir.Model) -> None:
-    """ONNX Runtime swaps the branches of a Where after a Not, and only the second keeps a -0.0."""
+    """Replace each Not before a Where with an Xor, so that ONNX Runtime cannot fuse the two.
+
+    The fusion swaps the branches of the Where, and only the second branch preserves -0.0.
+    """
     for node in list(model.graph.all_nodes()):
         if node.op_type == "Not" and any(n.op_type == "Where" for n in node.successors()):
             tape = ir.tape.Tape()
@@ -52,7 +55,7 @@ def keep_branches_in_order(model: ir.Model) -> None:
             _replace(node, tape, [tape.op("Xor", [node.inputs[0], true])])
 
 
-def _with_type(variable: str, formals: Sequence[Any], values: Sequence[Any]) -> list[int]:
+def _positions_of_type(variable: str, formals: Sequence[Any], values: Sequence[Any]) -> list[int]:
     """The positions of the `values` of this type. The last formal parameter may be variadic."""
     return [
         i
@@ -61,8 +64,8 @@ def _with_type(variable: str, formals: Sequence[Any], values: Sequence[Any]) -> 
     ]
 
 
-def _alone(node: ir.Node, operands: list[int], dtype: ir.DataType, opset: int) -> bytes:
-    """A model of nothing but `node`, with operands of `dtype`."""
+def _single_node_model(node: ir.Node, operands: list[int], dtype: ir.DataType, opset: int) -> bytes:
+    """A model that contains only `node`, with operands of `dtype`."""
     inputs = [
         value and ir.val(f"x{i}", dtype if i in operands else value.dtype)
         for i, value in enumerate(node.inputs)
@@ -82,7 +85,7 @@ def _has_kernel(model: bytes) -> bool:
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:
         ort.InferenceSession(model, options, ["CPUExecutionProvider"])
-    except Exception:  # its errors have no common class
+    except Exception:  # ONNX Runtime's errors share no base class
         return False
     return True
 

@@ -1,21 +1,22 @@
-"""ONNX Runtime, without its telemetry.
+"""Imports ONNX Runtime with its telemetry turned off.
 
-Its official builds report to Microsoft, and keep an identifier of the device, unless a variable is
-set before they are loaded. Torch's exporter may load it too, so `import batchers` sets the
-variable, and the workers inherit it. A user who wants the telemetry sets it to 0.
+Its official builds report to Microsoft and store a device identifier, unless an environment
+variable is set before they are loaded. Torch's exporter may also load ONNX Runtime, so `import
+batchers` sets the variable, and the workers inherit it. To keep the telemetry, set it to 0.
 """
 
 import os
 from typing import Any
 
-_SWITCH = "ORT_DISABLE_TELEMETRY"
-os.environ.setdefault(_SWITCH, "1")
+_TELEMETRY_VARIABLE = "ORT_DISABLE_TELEMETRY"
+os.environ.setdefault(_TELEMETRY_VARIABLE, "1")
 
 
 def load() -> Any:
     """The `onnxruntime` module, which only compiled agents need."""
     import onnxruntime
 
-    if os.environ.get(_SWITCH) != "0":
-        onnxruntime.disable_telemetry_events()  # on Windows, and where it was loaded before us
+    if os.environ.get(_TELEMETRY_VARIABLE) != "0":
+        # This is needed on Windows, and if ONNX Runtime was imported before the variable was set.
+        onnxruntime.disable_telemetry_events()
     return onnxruntime

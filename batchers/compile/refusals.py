@@ -1,4 +1,4 @@
-"""The error for code that cannot be compiled faithfully: the line at fault, and the remedy."""
+"""The error for code that cannot be compiled correctly. It shows the line at fault and a fix."""
 
 import contextlib
 import linecache
@@ -6,13 +6,13 @@ import traceback
 from collections.abc import Iterator
 
 from ..core.agent import Agent
-from .captured import is_users_code
+from .captured import is_user_code
 
-Line = tuple[str, int]  # a file, and a line's number
+Line = tuple[str, int]  # a file name and a line number
 
 
 class NotCompilable(ValueError):
-    """Raised by tracing and translation, which do not know what the traced code belongs to."""
+    """Raised by tracing and translation, which do not know which agent the code belongs to."""
 
     def __init__(self, line: Line | None, cause: str, remedy: str) -> None:
         super().__init__(line, cause, remedy)
@@ -21,9 +21,10 @@ class NotCompilable(ValueError):
 
 @contextlib.contextmanager
 def explained(agent: Agent, verb: str, alternative: str) -> Iterator[None]:
-    """Turns `NotCompilable` into the `ValueError` that says why `agent` cannot be `verb`.
+    """Turn `NotCompilable` into a `ValueError` that says why `agent` cannot be `verb`.
 
-    Without a line, the message points to the start of the agent's `forward`.
+    `verb` is "compiled" or "exported". If the error has no line, the message points to the start of
+    the agent's `forward`.
     """
     try:
         yield
@@ -40,8 +41,8 @@ def explained(agent: Agent, verb: str, alternative: str) -> Iterator[None]:
 def line_of(error: BaseException) -> Line | None:
     """The innermost line of the user's own code that `error` passed through."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [(f.filename, f.lineno or 0) for f in frames if is_users_code(f.filename)]
-    return own[-1] if own else None
+    user_lines = [(f.filename, f.lineno or 0) for f in frames if is_user_code(f.filename)]
+    return user_lines[-1] if user_lines else None
 
 
 def summary(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""Finds a function that does more than compute its results. A graph would leave that out."""
+"""Detects side effects and random draws in a function, which its graph would leave out."""
 
 import pickle
 import random
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .captured import GENERATORS, Captured, checksum, is_users_code, tracing
+from .captured import GENERATORS, Captured, checksum, is_user_code, tracing
 from .refusals import Line, NotCompilable
 
 Function = Callable[[], object]
@@ -20,15 +20,16 @@ _GLOBAL_GENERATORS: dict[str, Function] = {
     "NumPy's": np.random.get_state,
     "Python's": random.getstate,
 }
-_TORCHS_OWN = set(vars(nn.Module()))
+_MODULE_INTERNALS = set(vars(nn.Module()))
 _HOW_TO_DRAW = "Draw with batchers.distributions: Categorical, Gaussian, Beta, rand or randn."
 
 
 def refuse_side_effects(module: nn.Module, first: Function, other: Function) -> Captured:
-    """Raise if a call draws from a generator, or changes `module`, a global or a closure.
+    """Raise if a call draws random numbers, or changes `module`, a global or a closure.
 
-    `first` and `other` each call the module, with different inputs. The first may fill a cache,
-    which then stays as it is, so only a change to a parameter or a buffer counts against it.
+    `first` and `other` each call the module, with different inputs. The first call may fill a cache
+    that then stays constant. So during that call, the only changes that are errors are those to
+    parameters, buffers and the global random number generators.
 
     Returns:
         The Python values that the calls read.
@@ -66,7 +67,7 @@ def _refuse_changes(
             cause = f'it draws from the generator "{name}", which a graph cannot repeat.'
             raise NotCompilable(line, cause, _HOW_TO_DRAW)
         raise NotCompilable(
-            line, f'forward changes "{name}", which would stay as it is in a graph.',
+            line, f'forward changes "{name}", which a graph would never update.',
             "Keep what changes from step to step in the state, give a schedule as agent_info, "
             "return what you want to look at as an output, and change statistics in the learner.",
         )  # fmt: skip
@@ -81,7 +82,7 @@ def _line_that_changes(read: Function, call: Function) -> Line | None:
     def trace(frame: FrameType, event: str, _: object) -> Any:
         """Python calls this before each line, as it would call a debugger."""
         nonlocal found, last
-        if found or not is_users_code(frame.f_code.co_filename):
+        if found or not is_user_code(frame.f_code.co_filename):
             return None
         if read() != before:
             found = last
@@ -94,9 +95,11 @@ def _line_that_changes(read: Function, call: Function) -> Line | None:
 
 
 def _refuse_new_generators(call: Function) -> None:
-    """A generator that is made within the call leaves no state behind that could be compared.
+    """Raise if the call creates its own random number generator.
 
-    But Python's runs the code of `random`, and NumPy's gets its entropy through that code.
+    Such a generator leaves no state behind to compare. But Python's generators run code in the
+    `random` module, and NumPy's get their entropy through it, so this traces calls into that
+    module.
     """
     lines: list[Line | None] = []
 
@@ -113,18 +116,18 @@ def _refuse_new_generators(call: Function) -> None:
 
 def _users_line(frame: FrameType | None) -> Line | None:
     """The innermost line of the user's code on the stack that ends with `frame`."""
-    while frame and not is_users_code(frame.f_code.co_filename):
+    while frame and not is_user_code(frame.f_code.co_filename):
         frame = frame.f_back
     return (frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 
 def _attributes(root: nn.Module) -> dict[str, int]:
-    """A hash of every attribute of every module, which also sees into objects written in C."""
+    """A hash of every attribute of every module. Pickling also sees inside C objects."""
     return {
         f"{path}.{name}" if path else name: _hash(value)
         for path, module in root.named_modules()
         for name, value in vars(module).items()
-        if name not in _TORCHS_OWN
+        if name not in _MODULE_INTERNALS
     }
 
 
@@ -133,5 +136,5 @@ def _hash(value: Any) -> int:
         return checksum(value, sample=None)
     try:
         return hash(pickle.dumps(value))
-    except Exception:  # a lambda, say, which has no contents to compare
+    except Exception:  # for example a lambda, which has no contents to compare
         return id(value)

@@ -1,4 +1,4 @@
-"""An agent's step as a function of plain tensors, its noise among them, which can be exported."""
+"""Wraps an agent's step as a function of plain tensors, noise included, so it can be exported."""
 
 import numpy as np
 import torch
@@ -18,7 +18,8 @@ class Step(nn.Module):
 
     def forward(self, inputs: Tensors) -> Tensors:
         results = eager_step(self.agent, inputs)
-        return {name: tensor.clone() for name, tensor in results.items()}  # each has its own name
+        # Clone them, so that one tensor returned under two keys becomes two outputs of the graph.
+        return {name: tensor.clone() for name, tensor in results.items()}
 
     def draws(self, inputs: Tensors) -> tuple[tuple[str, Kind, tuple[int, ...]], ...]:
         """The key, the kind and one row's shape of each random draw that the step makes."""
@@ -30,7 +31,7 @@ class Step(nn.Module):
 
 
 def with_rows(example: Groups, n: int) -> Tensors:
-    """The inputs of `example`, with its rows repeated or cut to make n."""
+    """The inputs of `example`, with its rows repeated or truncated to make n."""
     return {
         f"{group}/{key}": torch.from_numpy(values[np.arange(n) % len(values)])
         for group, part in example.items()
@@ -39,7 +40,7 @@ def with_rows(example: Groups, n: int) -> Tensors:
 
 
 def nudged(tensors: Tensors, generator: torch.Generator) -> Tensors:
-    """Each float a little larger, so that a variance stays positive and an index valid."""
+    """Increase each float a little at random, so that variances stay positive and indices valid."""
     result = dict(tensors)
     for name, tensor in tensors.items():
         if tensor.is_floating_point() and tensor.numel():

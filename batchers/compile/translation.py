@@ -1,6 +1,6 @@
-"""From a module of tensors to an ONNX model whose weights can be swapped. Importing this is slow.
+"""Translates a module into an ONNX model whose weights can be replaced. This is slow to import.
 
-Nothing here knows of agents. What cannot be done raises `NotCompilable`.
+Nothing here is specific to agents. Code that cannot be translated raises `NotCompilable`.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ import torch
 from onnxscript import ir, optimizer
 from torch import Tensor, nn
 
-from .captured import is_users_code
+from .captured import is_user_code
 from .decompositions import decomposition_table, translation_table
 from .kernels import cast_to_supported_dtypes, keep_branches_in_order
 from .refusals import Line, NotCompilable, line_of, summary
@@ -25,7 +25,7 @@ from .refusals import Line, NotCompilable, line_of, summary
 def trace(
     module: nn.Module, inputs: dict[str, Tensor], max_rows: int | None
 ) -> torch.export.ExportedProgram:
-    """The operations of `module(inputs)`: for up to `max_rows`, or for as many as `inputs` has."""
+    """Trace `module(inputs)` for up to `max_rows` rows, or with `None` for a fixed batch size."""
     rows = {0: torch.export.Dim("n", max=max_rows)} if max_rows else None
     try:
         with _quiet(), contextlib.redirect_stderr(io.StringIO()):
@@ -44,7 +44,7 @@ def trace(
 def translate(
     program: torch.export.ExportedProgram, inputs: list[str], outputs: list[str]
 ) -> ir.Model:
-    """`program` in ONNX's operations. Unoptimised, it keeps the names of the module's tensors."""
+    """Translate `program` to ONNX. It is not optimised, so its tensors keep their names."""
     try:
         with _quiet():
             exported = torch.onnx.export(
@@ -59,7 +59,7 @@ def translate(
 
 
 def simplify(model: ir.Model) -> None:
-    """Fold the constants of `model`, and fit its nodes to ONNX Runtime's kernels."""
+    """Fold the constants of `model`, and adapt its nodes to ONNX Runtime's kernels."""
     with _quiet():
         optimizer.fold_constants(model)
         optimizer.remove_unused_nodes(model)
@@ -71,13 +71,14 @@ def take_out_weights(model: ir.Model, names: set[str]) -> tuple[list[str], list[
     """Remove the values of the named tensors from `model`, and the inputs that it does not use.
 
     Returns:
-        The inputs that are left, the tensors that have become inputs, and those that are now
-        constants to be given when a session is made.
+        Three lists of names: the remaining inputs, the tensors that have become inputs, and the
+            tensors that have become constants, which must be given when a session is created.
     """
     graph = model.graph
     optimizer.remove_unused_nodes(model)
     tensors = [graph.initializers.pop(name) for name in list(graph.initializers) if name in names]
-    for tensor in tensors:  # as inputs, so that no value of today's is folded into the graph
+    # As inputs, their current values cannot be folded into the graph as constants.
+    for tensor in tensors:
         tensor.const_value = None
         graph.inputs.append(tensor)
     simplify(model)
@@ -102,16 +103,16 @@ def take_out_weights(model: ir.Model, names: set[str]) -> tuple[list[str], list[
 
 
 def as_bytes(model: ir.Model) -> bytes:
-    """What ONNX Runtime reads."""
+    """Serialise `model` for ONNX Runtime."""
     return bytes(ir.to_proto(model).SerializeToString())
 
 
 @contextlib.contextmanager
 def running(model: ir.Model) -> Iterator[None]:
-    """A block in which ONNX Runtime opens or runs `model`. An error there gets its source line."""
+    """Wrap code that loads or runs `model`, to trace ONNX Runtime's errors to a source line."""
     try:
         yield
-    except Exception as error:  # ONNX Runtime's errors have no common class
+    except Exception as error:  # ONNX Runtime's errors share no base class
         words = set(re.findall(r"\w+", str(error)))
         nodes = (node for node in model.graph if node.name in words)
         stacks = (node.metadata_props.get("pkg.torch.onnx.stack_trace", "") for node in nodes)
@@ -119,19 +120,20 @@ def running(model: ir.Model) -> Iterator[None]:
 
 
 def unsupported(stack: str, error: BaseException) -> NotCompilable:
-    """The refusal for an operation that ONNX lacks. `stack` is the one that made it, as text."""
+    """The error for an operation that ONNX lacks. `stack` is the traceback that created it."""
     lines: list[Line] = [(f, int(n)) for f, n in re.findall(r'File "(.*)", line (\d+)', stack)]
-    own = [line for line in lines if is_users_code(line[0])]
+    user_lines = [line for line in lines if is_user_code(line[0])]
     return NotCompilable(
-        own[-1] if own else None, f"ONNX cannot do this operation ({summary(error)}).",
+        user_lines[-1] if user_lines else None,
+        f"ONNX cannot do this operation ({summary(error)}).",
         "Write it with more common operations, on float32 and int64 tensors.",
-    )  # fmt: skip
+    )
 
 
 def _failed_operation(error: BaseException) -> tuple[str, BaseException]:
-    """The Python stack that made the operation that could not be translated, and the reason.
+    """The Python stack that created the untranslatable operation, and the root cause.
 
-    The error names the operation, but only the exporter's own variables say where it came from.
+    The error names the operation, but only the exporter's local variables say where it came from.
     """
     stack = ""
     while True:
@@ -145,7 +147,7 @@ def _failed_operation(error: BaseException) -> tuple[str, BaseException]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter logs and warns about its own affairs, which a user can do nothing about."""
+    """Silence the exporter's logs and warnings, which a user can do nothing about."""
     level = logging.root.manager.disable
     logging.disable()
     try:

@@ -1,1 +1,1 @@
-"""What `update` carries from the caller's agent to the workers' copies, on both sides."""
+"""How `update` makes the workers' copies of an agent match the caller's, on both sides."""

@@ -1,6 +1,6 @@
-"""Reads from bytecode which attributes and global variables some code reads, and which it writes.
+"""Finds the attributes and global variables that code reads and writes, from its bytecode.
 
-It goes by names alone, so it runs nothing, and needs no source file.
+The analysis matches names only. It runs none of the code, and needs no source file.
 """
 
 import dis
@@ -31,8 +31,8 @@ def is_local(module: types.ModuleType) -> bool:
     return "site-packages" not in file and "dist-packages" not in file
 
 
-def is_users(name: str | None) -> bool:
-    """Whether the module of this name is a script, a notebook or a file of the user's."""
+def is_user_module(name: str | None) -> bool:
+    """Whether the module with this name is the user's: a script, a notebook or a local file."""
     if str(name).partition(".")[0] == "batchers":
         return False
     module = sys.modules.get(str(name))
@@ -40,31 +40,33 @@ def is_users(name: str | None) -> bool:
 
 
 class Names(NamedTuple):
-    """The names in one function, and in the functions inside it."""
+    """The names that a function uses, including those in its nested functions."""
 
     variables: set[str]  # the global variables that it loads
-    read: set[str]  # the attributes that it loads other than for `+=`, and its constant strings
+    read: set[str]  # attributes that it loads (except for `+=`), and its string constants
     written: set[str]  # the attributes and variables that it assigns, or changes in place
-    shared: set[str]  # the same without the attributes that it only sets as `self.name = ...`
+    shared: set[str]  # `written`, without attributes that it only sets as `self.name = ...`
 
 
 @functools.lru_cache(4096)
 def names_in(code: types.CodeType) -> Names:
-    """What `code` names."""
+    """The names that `code` reads and writes."""
     names = Names(set(), set(), set(), set())
-    # In `self.cache[key] = x` and `self.cache.append(x)`, the target is the expression that starts
-    # at the same place in the source. This holds the last name in each such expression.
+    # In `self.cache[key] = x`, the store instruction has no name. But it starts at the same source
+    # position as the expression `self.cache`. So this maps each position to the last name that was
+    # loaded by an expression starting there.
     targets: dict[tuple[Any, Any], str] = {}
-    aliases: dict[str, str] = {}  # `cache = self.cache`
-    last, before = "", None
-    for step in dis.get_instructions(code):
-        operation, name = step.opname, step.argval
-        place = (step.positions.lineno, step.positions.col_offset) if step.positions else (0, 0)
+    aliases: dict[str, str] = {}  # local names for attributes, as in `cache = self.cache`
+    last, previous = "", None
+    for instruction in dis.get_instructions(code):
+        operation, name = instruction.opname, instruction.argval
+        span = instruction.positions
+        position = (span.lineno, span.col_offset) if span else (0, 0)
         loaded = ""
         if operation in ("LOAD_ATTR", "LOAD_METHOD"):
             if last and (name in _MUTATORS or (name.endswith("_") and not name.endswith("__"))):
                 names.shared.add(last)
-            if not (before and before.opname == "COPY"):
+            if not (previous and previous.opname == "COPY"):
                 names.read.add(name)
             loaded = name
         elif operation in ("LOAD_GLOBAL", "LOAD_DEREF"):
@@ -74,28 +76,28 @@ def names_in(code: types.CodeType) -> Names:
         elif operation == "STORE_FAST" and last:
             aliases[name] = last
         elif operation in ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
-            loads = before.argval if before and operation == "STORE_ATTR" else None
+            loads = previous.argval if previous and operation == "STORE_ATTR" else None
             on_self = (loads[-1] if isinstance(loads, tuple) and loads else loads) == "self"
             (names.written if on_self else names.shared).add(name)
-        elif operation in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE") and place in targets:
-            names.shared.add(targets[place])
+        elif operation in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE") and position in targets:
+            names.shared.add(targets[position])
         elif operation == "LOAD_CONST" and isinstance(name, str):
             is_set = last in ("register_buffer", "setattr") or "setattr" in names.variables
             (names.shared if is_set else names.read).add(name)
         if loaded:
-            targets[place] = loaded
-        last, before = loaded, step
+            targets[position] = loaded
+        last, previous = loaded, instruction
     names.written.update(names.shared)
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            for ours, theirs in zip(names, names_in(inner), strict=True):
-                ours.update(theirs)
+            for outer_names, inner_names in zip(names, names_in(inner), strict=True):
+                outer_names.update(inner_names)
     return names
 
 
 def functions_in(value: Any) -> Iterator[types.FunctionType]:
-    """The functions that a call of `value` runs: itself, or those that it wraps."""
-    for _ in range(16):  # a mock wraps itself for ever
+    """The functions that calling `value` runs: `value` itself, and any that it wraps."""
+    for _ in range(16):  # bounded, because a mock object can be unwrapped forever
         if isinstance(value, types.FunctionType):
             yield value
         if isinstance(value, types.MethodType | staticmethod | classmethod):
@@ -111,14 +113,16 @@ def functions_in(value: Any) -> Iterator[types.FunctionType]:
 
 
 class Usage:
-    """What the methods `entries` of some objects or classes can reach.
+    """The names used by all code that is reachable from the methods `entries` of some `values`.
+
+    The `values` are objects or classes.
 
     Attributes:
-        read: as in `Names`, over all the functions that can be reached.
-        written: likewise.
-        shared: those of `written` that may be a global variable or a part of one.
-        variables: by a name for messages, a getter for each global variable, class attribute and
-            variable of an enclosing function that they read, and do not write.
+        read: the union of `Names.read` over all reachable functions.
+        written: the union of `Names.written` over them.
+        shared: the names in `written` that may refer to a global variable, or to a part of one.
+        variables: a getter for each global variable, class attribute and closure variable that the
+            functions read and do not write. The keys are dotted names, for error messages.
     """
 
     def __init__(self, values: Iterable[Any], entries: Iterable[str]) -> None:
@@ -129,27 +133,31 @@ class Usage:
         self._namespaces: dict[str, Mapping[str, Any]] = {}  # of classes and modules
         self._followed: dict[int, Any] = {}
         values = list(values)
-        self._own = set(map(id, values))
+        self._root_ids = set(map(id, values))
         classes = [value if isinstance(value, type) else type(value) for value in values]
-        self._classes = {kind.__qualname__ for each in set(classes) for kind in each.__mro__}
+        self._classes = {kind.__qualname__ for cls in set(classes) for kind in cls.__mro__}
         for value in values:
             self._follow(value)
-        count = -1
+        count = -1  # follow names until a pass finds nothing new
         while count != (count := len(self._followed) + len(self._variables) + len(self.read)):
             for owner, namespace in list(self._namespaces.items()):
                 for name in self.read.intersection(namespace):
-                    self._note(owner, name, functools.partial(namespace.get, name))
+                    self._add_variable(owner, name, functools.partial(namespace.get, name))
         self.variables = {
-            label: look
-            for label, (name, look) in sorted(self._variables.items())
+            label: getter
+            for label, (name, getter) in sorted(self._variables.items())
             if name not in self.shared and not label.startswith("batchers.")
         }
 
-    def _note(self, owner: str, name: str, look: Callable[[], Any]) -> None:
-        self._variables[f"{owner}.{name}"] = name, look
-        value = look()
+    def _add_variable(self, owner: str, name: str, getter: Callable[[], Any]) -> None:
+        self._variables[f"{owner}.{name}"] = name, getter
+        value = getter()
         kinds = types.FunctionType | type
-        if not isinstance(value, kinds) or is_users(value.__module__) or owner in self._namespaces:
+        if (
+            not isinstance(value, kinds)
+            or is_user_module(value.__module__)
+            or owner in self._namespaces
+        ):
             self._follow(value)
 
     def _follow(self, value: Any) -> None:
@@ -157,9 +165,9 @@ class Usage:
             return
         self._followed[id(value)] = value
         for function in functions_in(value):
-            self._read(function)
+            self._scan_function(function)
         if isinstance(value, types.ModuleType):
-            if is_local(value) and is_users(value.__name__):
+            if is_local(value) and is_user_module(value.__name__):
                 self._namespaces[value.__name__] = vars(value)
             return
         if isinstance(value, nn.Module):
@@ -171,7 +179,7 @@ class Usage:
             if package not in ("torch", "numpy") and package not in sys.stdlib_module_names:
                 self._namespaces[f"{kind.__module__}.{kind.__qualname__}"] = vars(kind)
 
-    def _read(self, function: types.FunctionType) -> None:
+    def _scan_function(self, function: types.FunctionType) -> None:
         if str(function.__globals__.get("__name__")).startswith("torch."):
             return
         names, scope = names_in(function.__code__), function.__globals__
@@ -180,9 +188,9 @@ class Usage:
         is_own_method = function.__qualname__.rpartition(".")[0] in self._classes
         self.shared |= names.shared if is_own_method else names.written
         for name in names.variables.intersection(scope) - set(function.__code__.co_freevars):
-            self._note(str(scope.get("__name__")), name, functools.partial(scope.get, name))
+            self._add_variable(str(scope.get("__name__")), name, functools.partial(scope.get, name))
         owner = f"{function.__module__}.{function.__qualname__}"
         for name, value in closure_of(function).items():
-            is_part = id(function) in self._own and isinstance(value, nn.Module | Tensor)
-            if not is_part and id(value) not in self._own and value is not MISSING:
-                self._note(owner, name, functools.partial(get, function, (name,)))
+            is_part = id(function) in self._root_ids and isinstance(value, nn.Module | Tensor)
+            if not is_part and id(value) not in self._root_ids and value is not MISSING:
+                self._add_variable(owner, name, functools.partial(get, function, (name,)))

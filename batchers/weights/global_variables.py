@@ -1,4 +1,4 @@
-"""Finds a global variable that has changed since the workers got its value."""
+"""Detects a global variable that has changed since the workers received its value."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,37 +6,43 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..data.arrays import Array
-from .bytecode import Usage, is_users
-from .snapshot import NAMESPACES, Live, Snapshot, bytes_of, dotted, members
+from .bytecode import Usage, is_user_module
+from .snapshot import NAMESPACES, LazyIterable, Snapshot, bytes_of, dotted, members
 
-_SAMPLE = 2**16  # of a larger array, about so many bytes are compared at each update
-_LONGEST = 10_000  # a longer list or dict is not looked into
+_SAMPLE_BYTES = 2**16  # only about this many bytes of an array are compared at each update
+_MAX_LENGTH = 10_000  # the contents of a longer list or dict are not compared
 
 
 class GlobalVariables:
-    """Those that the code of `usage` reads. `remedy` says where to put what varies instead."""
+    """Watches the global variables, class attributes and closure variables in a `Usage`.
+
+    Args:
+        usage: says which variables some code reads.
+        reader: the subject of the error message, such as "The agent".
+        remedy: the advice in the error message, on where to put a value that varies.
+    """
 
     def __init__(self, usage: Usage, reader: str, remedy: str) -> None:
         self._usage, self._reader, self._remedy = usage, reader, remedy
-        self._snapshot = _Variables(usage)
+        self._snapshot = _VariablesSnapshot(usage)
 
     def require_unchanged(self) -> None:
-        """Raise `ValueError` if one of them has changed."""
+        """Raise `ValueError` if one of the variables has changed."""
         if self._snapshot.is_current():
             return
-        now = _Variables(self._usage)
+        now = _VariablesSnapshot(self._usage)
         for path in now.changes_since(self._snapshot):
             name = dotted(path).removeprefix("__main__.")
             raise ValueError(
                 f'{self._reader} reads "{name}", which has changed since the workers started. They '
-                "do not follow a global variable, a class attribute or a variable of an enclosing "
-                f"function. {self._remedy}, or make a new batcher."
+                "do not see changes to a global variable, a class attribute or a variable of an "
+                f"enclosing function. {self._remedy}, or make a new batcher."
             )
         self._snapshot = now
 
 
-class _Variables(Snapshot):
-    """Looks only at the attributes and keys that the code names, where it names any."""
+class _VariablesSnapshot(Snapshot):
+    """Covers only the attributes and keys that the code names, or all if it names none."""
 
     def __init__(self, usage: Usage) -> None:
         self._usage = usage
@@ -44,11 +50,11 @@ class _Variables(Snapshot):
 
     def _members(self, value: Any) -> dict[Any, Any] | None:
         if value is self._usage:
-            return {name: look() for name, look in self._usage.variables.items()}
+            return {name: getter() for name, getter in self._usage.variables.items()}
         if isinstance(value, list | tuple | dict):
-            if len(value) > _LONGEST:
+            if len(value) > _MAX_LENGTH:
                 return None
-        elif not isinstance(value, (nn.Module, *NAMESPACES)) and not is_users(
+        elif not isinstance(value, (nn.Module, *NAMESPACES)) and not is_user_module(
             type(value).__module__
         ):
             return None
@@ -62,9 +68,9 @@ class _Variables(Snapshot):
     def _live_views(self, value: Any) -> list[Iterable[Any]]:
         if value is self._usage:
             getters = list(self._usage.variables.values())
-            return [Live(lambda: [look() for look in getters])]
+            return [LazyIterable(lambda: [getter() for getter in getters])]
         return super()._live_views(value)
 
     def _content(self, array: Array | Tensor) -> Any:
         values = bytes_of(array)
-        return array.shape, values[:: len(values) // _SAMPLE | 1].tobytes()
+        return array.shape, values[:: len(values) // _SAMPLE_BYTES | 1].tobytes()

@@ -1,4 +1,4 @@
-"""All that an object holds, by path: to find what has changed in it, and to change a copy alike."""
+"""Lists everything inside an object by path, to detect changes and apply them to a copy."""
 
 import argparse
 import contextlib
@@ -27,9 +27,11 @@ Path = tuple[Any, ...]  # attribute names, keys and indices
 
 MISSING: Any = type("Missing", (), {})()
 NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
-_TORCHS_OWN = {*vars(nn.Module()), "_compiled_call_impl"}
-_KEYS = (str, numbers.Number, tuple, enum.Enum, types.NoneType)  # the same in every process
-# These serve learning, or say where the agent is. A worker's copy need not follow them.
+_MODULE_INTERNALS = {*vars(nn.Module()), "_compiled_call_impl"}
+# Dict keys of these types mean the same in every process.
+_KEY_TYPES = (str, numbers.Number, tuple, enum.Enum, types.NoneType)
+# These only serve the learner, or say which device the agent is on. Changes to them need not reach
+# a worker.
 _IGNORED = (
     torch.optim.Optimizer,
     torch.optim.lr_scheduler.LRScheduler,
@@ -41,7 +43,7 @@ _IGNORED = (
 
 
 class View(NamedTuple):
-    """Where a tensor lies within the weight `name`."""
+    """The position of a tensor that is a view of the weight `name`."""
 
     name: str
     size: tuple[int, ...]
@@ -49,18 +51,19 @@ class View(NamedTuple):
     offset: int
 
     def of(self, weights: Mapping[str, Tensor]) -> Tensor:
-        """The same view of these `weights`."""
+        """The same view, taken of these `weights`."""
         base = weights[self.name]
         return base.as_strided(self.size, self.stride, int(base.storage_offset()) + self.offset)
 
 
 class Part(NamedTuple):
-    """One value of a snapshot.
+    """One value in a snapshot.
 
     Attributes:
         value: the object itself.
-        form: what a copy cannot be made to follow, such as a shape, a type or a text.
-        content: what it can follow: the value of a number or an array. Otherwise `None`.
+        form: the aspects that cannot be changed in a worker's copy, such as a shape, a type or the
+            text of a string.
+        content: the aspect that can: the value of a number or an array. Otherwise `None`.
     """
 
     value: Any
@@ -69,12 +72,12 @@ class Part(NamedTuple):
 
 
 class Snapshot:
-    """The parts of `root` at one moment. A holder comes before what it holds.
+    """The parts of `root` at one moment, by path. A container comes before its contents.
 
     Args:
-        root: an agent, or any other holder.
-        weights: the `state_dict` with its own tensors, whose values are left out.
-        skipped: the paths not to look into.
+        root: an agent, or any other object.
+        weights: the `state_dict(keep_vars=True)`. The contents of its tensors are not recorded.
+        skipped: the paths whose contents are not recorded.
     """
 
     def __init__(
@@ -87,9 +90,9 @@ class Snapshot:
         self._arrays: list[Part] = []
         self._live: list[Iterable[Any]] = []
         paths: dict[int, Path] = {}
-        waiting: deque[tuple[Path, Any]] = deque([((), root)])
-        while waiting:
-            path, value = waiting.popleft()
+        queue: deque[tuple[Path, Any]] = deque([((), root)])
+        while queue:
+            path, value = queue.popleft()
             if value is None or isinstance(value, numbers.Number | np.bool_):
                 part = Part(value, (), repr(value))
             elif path in skipped:
@@ -105,17 +108,17 @@ class Snapshot:
             else:
                 part = Part(value, _form(value))
                 if id(value) not in paths or isinstance(value, tuple):
-                    if (held := self._members(value)) is None:
+                    if (children := self._members(value)) is None:
                         self.parts[path] = Part(value, "opaque")
                         continue
                     paths.setdefault(id(value), path)
-                    waiting.extend(((*path, key), member) for key, member in held.items())
+                    queue.extend(((*path, key), member) for key, member in children.items())
                     self._live += self._live_views(value)
             self.parts[path] = part
         self._objects = list(itertools.chain.from_iterable(self._live))
 
     def is_current(self) -> bool:
-        """Whether nothing has changed since. It takes a small share of a new snapshot's time."""
+        """Whether nothing has changed since the snapshot. Much faster than taking a new one."""
         objects = list(itertools.chain.from_iterable(self._live))
         return (
             len(objects) == len(self._objects)
@@ -124,10 +127,10 @@ class Snapshot:
         )
 
     def changes_since(self, earlier: "Snapshot") -> Iterator[Path]:
-        """The paths that are new, gone, or hold something else than in `earlier`."""
+        """The paths that have been added, removed or changed since `earlier`."""
         same_root = self.root is earlier.root
         for path, part in self.parts.items():
-            if not alike(earlier.parts.get(path), part, same_root):
+            if not same_part(earlier.parts.get(path), part, same_root):
                 yield path
         for path, part in earlier.parts.items():
             if path not in self.parts and part.value is not None:
@@ -151,7 +154,7 @@ class Snapshot:
         return self._arrays[-1]
 
 
-def alike(old: Part | None, new: Part | None, same_root: bool = True) -> bool:
+def same_part(old: Part | None, new: Part | None, same_root: bool = True) -> bool:
     """Whether two parts would make an agent act in the same way."""
     if old is None or new is None:
         return old is new
@@ -161,28 +164,34 @@ def alike(old: Part | None, new: Part | None, same_root: bool = True) -> bool:
 
 
 def members(value: Any) -> dict[Any, Any] | None:
-    """What `value` holds, by attribute name, key or index. `None` if it is not looked into."""
+    """The contents of `value` by attribute name, key or index, or `None` if it is opaque."""
     if isinstance(value, nn.Module):
-        held: dict[str, Any] = {**dict(value._modules.items()), **dict(value._parameters.items())}
-        held |= dict(value._buffers.items())
-        own = {name: part for name, part in vars(value).items() if name not in _TORCHS_OWN}
+        children: dict[str, Any] = {
+            **dict(value._modules.items()),
+            **dict(value._parameters.items()),
+        }
+        children |= dict(value._buffers.items())
+        attributes = {
+            name: part for name, part in vars(value).items() if name not in _MODULE_INTERNALS
+        }
         if type(value).__module__.startswith("torch.jit."):
-            return held
-        return _class_values(type(value)) | held | own
+            return children
+        return _class_values(type(value)) | children | attributes
     if isinstance(value, list | tuple | deque):
         return dict(enumerate(list(value)))
     if isinstance(value, dict | DictTensor) or _package(value) in ("omegaconf", "ml_collections"):
-        return {key: part for key, part in _items(value) if isinstance(key, _KEYS)}
+        return {key: part for key, part in _items(value) if isinstance(key, _KEY_TYPES)}
     if isinstance(value, set):
         return {}
-    if isinstance(value, types.FunctionType):  # a copy has its own layers and tensors in these
-        held = {k: v for k, v in closure_of(value).items() if isinstance(v, nn.Module | Tensor)}
+    # Only the modules and tensors count, since `closures.py` gives a copy its own of those.
+    if isinstance(value, types.FunctionType):
+        children = {k: v for k, v in closure_of(value).items() if isinstance(v, nn.Module | Tensor)}
         if any(isinstance(default, nn.Module | Tensor) for default in value.__defaults__ or ()):
-            held["__defaults__"] = value.__defaults__
-        return held
+            children["__defaults__"] = value.__defaults__
+        return children
     if isinstance(value, type | enum.Enum | gym.Space | gym.Env):
         return None
-    if _package(value) in _NOT_LOOKED_INTO and not isinstance(value, NAMESPACES):
+    if _package(value) in _OPAQUE_PACKAGES and not isinstance(value, NAMESPACES):
         return None
     slots = [
         name
@@ -190,14 +199,14 @@ def members(value: Any) -> dict[Any, Any] | None:
         for name, slot in vars(kind).items()
         if isinstance(slot, types.MemberDescriptorType) and "__slots__" in vars(kind)
     ]
-    own = {name: getattr(value, name) for name in slots if hasattr(value, name)}
-    if not own and not hasattr(value, "__dict__"):
+    attributes = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    if not attributes and not hasattr(value, "__dict__"):
         return None
-    return _class_values(type(value)) | own | getattr(value, "__dict__", {})
+    return _class_values(type(value)) | attributes | getattr(value, "__dict__", {})
 
 
 def closure_of(function: types.FunctionType) -> dict[str, Any]:
-    """The values of the variables that `function` has from the function around it."""
+    """The values of the closure variables of `function`, by name."""
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # an empty cell
@@ -205,55 +214,60 @@ def closure_of(function: types.FunctionType) -> dict[str, Any]:
     return values
 
 
-def get(holder: Any, path: Path) -> Any:
-    """What is at `path` in `holder`, or `MISSING`."""
+def get(container: Any, path: Path) -> Any:
+    """The value at `path` in `container`, or `MISSING`."""
     for key in path:
         try:
-            if isinstance(holder, types.FunctionType) and key in holder.__code__.co_freevars:
-                holder = closure_of(holder)[key]
-            elif isinstance(holder, type):
-                holder = vars(holder)[key]
-            elif isinstance(holder, Mapping):
-                holder = holder.get(key, MISSING)
+            if isinstance(container, types.FunctionType) and key in container.__code__.co_freevars:
+                container = closure_of(container)[key]
+            elif isinstance(container, type):
+                container = vars(container)[key]
+            elif isinstance(container, Mapping):
+                container = container.get(key, MISSING)
+            elif isinstance(key, int) and _is_sequence(container):
+                container = container[key]
             else:
-                holder = (
-                    holder[key]
-                    if isinstance(key, int) and _is_sequence(holder)
-                    else getattr(holder, key)
-                )
+                container = getattr(container, key)
         except (AttributeError, LookupError, TypeError):
             return MISSING
-    return holder
+    return container
 
 
-def put(holder: Any, path: Path, value: Any) -> Any:
-    """Set what is at `path`. Returns `holder`, or a new one if it is immutable."""
-    key, old = path[0], get(holder, path[:1])
+def put(container: Any, path: Path, value: Any) -> Any:
+    """Set the value at `path`. Returns `container`, or a changed copy if it is immutable."""
+    key, old = path[0], get(container, path[:1])
     if len(path) > 1:
         value = put(old, path[1:], value)
     elif isinstance(old, Tensor) and isinstance(value, Tensor):
-        is_buffer = isinstance(holder, nn.Module) and key in holder._buffers
-        if is_buffer or isinstance(old, nn.Parameter) or isinstance(holder, types.FunctionType):
-            _overwrite(old, value)  # a graph reads it where it lies, and others may share it
-            return holder
+        is_buffer = isinstance(container, nn.Module) and key in container._buffers
+        if is_buffer or isinstance(old, nn.Parameter) or isinstance(container, types.FunctionType):
+            # In place, because a graph reads this memory, and other objects may share it.
+            _overwrite(old, value)
+            return container
         value = value.to(old.device)
     if value is old:
-        return holder
-    if isinstance(holder, tuple):
-        items = [*holder[:key], value, *holder[key + 1 :]]
-        return getattr(holder, "_make", type(holder))(items)
-    if isinstance(holder, functools.partial):
-        parts = {"func": holder.func, "args": holder.args, "keywords": holder.keywords, key: value}
+        return container
+    if isinstance(container, tuple):
+        items = [*container[:key], value, *container[key + 1 :]]
+        return getattr(container, "_make", type(container))(items)
+    if isinstance(container, functools.partial):
+        parts = {
+            "func": container.func,
+            "args": container.args,
+            "keywords": container.keywords,
+            key: value,
+        }
         return functools.partial(parts["func"], *parts["args"], **parts["keywords"])
-    if isinstance(holder, types.FunctionType) and key in holder.__code__.co_freevars:
-        (holder.__closure__ or ())[holder.__code__.co_freevars.index(key)].cell_contents = value
-    elif isinstance(holder, Mapping) or (isinstance(key, int) and _is_sequence(holder)):
-        operator.setitem(holder, key, value)
-    elif isinstance(holder, type | nn.Module):
-        setattr(holder, key, value)
+    if isinstance(container, types.FunctionType) and key in container.__code__.co_freevars:
+        index = container.__code__.co_freevars.index(key)
+        (container.__closure__ or ())[index].cell_contents = value
+    elif isinstance(container, Mapping) or (isinstance(key, int) and _is_sequence(container)):
+        operator.setitem(container, key, value)
+    elif isinstance(container, type | nn.Module):
+        setattr(container, key, value)
     else:
-        object.__setattr__(holder, key, value)  # which a frozen dataclass allows too
-    return holder
+        object.__setattr__(container, key, value)  # this also works on a frozen dataclass
+    return container
 
 
 def dotted(path: Path) -> str:
@@ -279,17 +293,17 @@ def bytes_of(array: Array | Tensor) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-class Live:
-    """An iterable that asks `look` for its items each time."""
+class LazyIterable:
+    """An iterable that calls `get_items` each time that it is iterated."""
 
-    def __init__(self, look: Callable[[], Iterable[Any]]) -> None:
-        self._look = look
+    def __init__(self, get_items: Callable[[], Iterable[Any]]) -> None:
+        self._get_items = get_items
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._look())
+        return iter(self._get_items())
 
 
-_NOT_LOOKED_INTO = {*sys.stdlib_module_names, "numpy", "pandas", "scipy"}
+_OPAQUE_PACKAGES = {*sys.stdlib_module_names, "numpy", "pandas", "scipy"}
 
 
 def _package(value: Any) -> str:
@@ -307,7 +321,7 @@ def _items(container: Any) -> list[tuple[Any, Any]]:
 
 
 def _class_values(kind: type) -> dict[str, Any]:
-    """The numbers that an instance has from its classes, until it is given its own."""
+    """The class attributes that are numbers or `None`, which an instance inherits."""
     values: dict[str, Any] = {}
     for base in reversed(kind.__mro__[:-1]):
         if not str(base.__module__).startswith(("torch.", "batchers.")):
@@ -329,7 +343,7 @@ def _form(value: Any) -> Any:
 
 
 def live_views(value: Any) -> list[Iterable[Any]]:
-    """Iterables that always give the objects which `value` holds at that moment."""
+    """Iterables that yield the current contents of `value` whenever they are iterated."""
     if isinstance(value, nn.Module):
         tables = value._modules, value._parameters, value._buffers
         hooks = value._forward_hooks, value._forward_pre_hooks
@@ -342,19 +356,19 @@ def live_views(value: Any) -> list[Iterable[Any]]:
         return []
     if isinstance(value, NAMESPACES):
         return [vars(value).values()]
-    return [Live(lambda: (members(value) or {}).values())]
+    return [LazyIterable(lambda: (members(value) or {}).values())]
 
 
 def _equivalent(a: Any, b: Any, same_root: bool, depth: int = 0) -> bool:
-    """Whether `b` does what `a` does, for values that cannot be changed in a copy."""
+    """Whether `b` behaves like `a`, for values that cannot be changed in a worker's copy."""
     if a is b or depth > 8:
         return True
     if isinstance(a, nn.Module | Tensor) or _package(a) == "__main__":
-        return type(a) is type(b)  # in a closure: most often the agent itself, or a part of it
+        return type(a) is type(b)  # in a closure, this is usually the agent or a part of it
     if type(a) is not type(b):
         return False
     if isinstance(a, types.FunctionType | types.MethodType | functools.partial | dict):
-        a, b = _ingredients(a), _ingredients(b)
+        a, b = _components(a), _components(b)
     if isinstance(a, list | tuple):
         pairs = zip(a, b, strict=False)
         return len(a) == len(b) and all(_equivalent(*p, same_root, depth + 1) for p in pairs)
@@ -362,11 +376,12 @@ def _equivalent(a: Any, b: Any, same_root: bool, depth: int = 0) -> bool:
         return np.array_equal(a, b)
     if type(a).__eq__ is not object.__eq__:  # type: ignore[comparison-overlap]
         return bool(np.all(a == b))
-    # Two instances of an agent each have their own generator, say. Within one, it was replaced.
+    # Two distinct objects, such as random number generators, are expected if they belong to
+    # different instances of the agent. Within one instance, they mean that the object was replaced.
     return not (same_root or callable(a) or isinstance(a, enum.Enum | types.ModuleType))
 
 
-def _ingredients(value: Any) -> list[Any]:
+def _components(value: Any) -> list[Any]:
     if isinstance(value, types.FunctionType):
         return [value.__code__, value.__defaults__, value.__kwdefaults__, closure_of(value)]
     if isinstance(value, types.MethodType):
@@ -379,7 +394,7 @@ def _ingredients(value: Any) -> list[Any]:
 def _overwrite(tensor: Tensor, values: Tensor) -> None:
     if (tensor.shape, tensor.dtype) == (values.shape, values.dtype) and 0 not in tensor.stride():
         tensor.detach().copy_(values)
-    else:  # it has been expanded, or forward has left another in its place
+    else:  # the tensor is an expanded view, or `forward` has replaced it with a different one
         with torch.inference_mode(False):
             tensor.data = values.detach().to(tensor.device, copy=True)
 

@@ -1,1 +1,1 @@
-"""What runs in a worker, on any back end. `rollout.py` has the loop that plays the steps."""
+"""The code that runs inside a worker, on any back end. The step loop is in `rollout.py`."""

@@ -1,4 +1,4 @@
-"""Holds an agent to its contract at every step, for the price of one comparison."""
+"""Checks the keys, shapes and dtypes that an agent returns, at every step."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,17 +11,22 @@ from ..environments.spaces import Leaf
 
 
 class AgentChecks:
-    """Remembers what the agent returned first. Whatever differs later is looked at closely."""
+    """Checks the agent's first result in full, and compares later results with it.
+
+    This keeps a normal step down to one list comparison. The full check, which is slow but gives a
+    precise error, runs again only when a key, a shape or a dtype differs.
+    """
 
     def __init__(self, actions: list[Leaf], info_keys: Sequence[str]) -> None:
         self._actions, self._info_keys = actions, info_keys
-        self._passed: dict[int, list[Any]] = {}  # what forward returned, by number of rows
-        self._passed_initial: list[Any] = []
+        # The keys, shapes and dtypes from `forward` that last passed the check, by number of rows.
+        self._valid_layouts: dict[int, list[Any]] = {}
+        self._valid_initial_layout: list[Any] = []
         self._outputs: dict[str, str] | None = None
         self._state: dict[str, str] | None = None
 
     def step(self, result: Any, n: int) -> tuple[Arrays, dict[str, Tensor]]:
-        """The outputs as arrays, and the next state, from what `forward` returned for n rows."""
+        """Check what `forward` returned for n rows; return the output arrays and the next state."""
         try:
             output, state = result
             arrays: Arrays = {}
@@ -32,27 +37,27 @@ class AgentChecks:
             for key, tensor in state.items():
                 found += key, tensor.shape, tensor.dtype
         except (AttributeError, RuntimeError, TypeError, ValueError):
-            return self._inspect(result, n)
-        if found != self._passed.get(n):
-            self._inspect(result, n)
-            self._passed[n] = found
+            return self._check_fully(result, n)
+        if found != self._valid_layouts.get(n):
+            self._check_fully(result, n)
+            self._valid_layouts[n] = found
         return arrays, dict(state.items())
 
     def initial_state(self, state: Any, n: int) -> dict[str, Tensor]:
-        """What `initial_state` returned for n rows, checked."""
+        """Check what `initial_state` returned for n rows, and return it as a dict."""
         try:
             found = [n, *((key, tensor.shape, tensor.dtype) for key, tensor in state.items())]
         except AttributeError:
             found = []
-        if not found or found != self._passed_initial:
+        if not found or found != self._valid_initial_layout:
             described = _describe(state, n, "initial_state", "state")
             if self._state is None:
                 self._state = described
-            _compare(self._state, described, "state", "initial_state first returned")
-            self._passed_initial = found
+            _require_same(self._state, described, "state", "initial_state first returned")
+            self._valid_initial_layout = found
         return dict(state.items())
 
-    def _inspect(self, result: Any, n: int) -> tuple[Arrays, dict[str, Tensor]]:
+    def _check_fully(self, result: Any, n: int) -> tuple[Arrays, dict[str, Tensor]]:
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(
                 f"forward returned a {type(result).__name__}, not a pair. Return the outputs and "
@@ -63,9 +68,9 @@ class AgentChecks:
         if self._outputs is None:
             self._check_names(output)
             self._outputs = described
-        _compare(self._outputs, described, "output", "the first step returned")
+        _require_same(self._outputs, described, "output", "the first step returned")
         next_state = _describe(state, n, "forward", "state")
-        _compare(self._state or {}, next_state, "state", "initial_state returned")
+        _require_same(self._state or {}, next_state, "state", "initial_state returned")
         arrays = {}
         for key, tensor in output.items():
             try:
@@ -82,14 +87,14 @@ class AgentChecks:
             if is_reserved(key) or key in self._info_keys:
                 raise ValueError(
                     f'The output name "{key}" is reserved, as are {sorted(RESERVED)}, the '
-                    'info_keys, and names that start with "_". Call it something else.'
+                    'info_keys, and names that start with "_". Choose another name.'
                 )
 
 
 def _describe(
     tensors: Any, n: int, method: str, what: str, actions: Sequence[Leaf] = ()
 ) -> dict[str, str]:
-    """Each key's shape and dtype in words, once all are known to be tensors of n rows."""
+    """Check that every value is a tensor of n rows; return each key's shape and dtype as text."""
     if not isinstance(tensors, Mapping):
         raise TypeError(
             f"{method} returned a {type(tensors).__name__} as the {what}. Return a dict of tensors."
@@ -133,7 +138,7 @@ def _check_action(leaf: Leaf, output: Mapping[str, Tensor], n: int) -> None:
         )
 
 
-def _compare(expected: dict[str, str], found: dict[str, str], what: str, source: str) -> None:
+def _require_same(expected: dict[str, str], found: dict[str, str], what: str, source: str) -> None:
     for key in expected | found:
         if expected.get(key) != found.get(key):
             raise ValueError(

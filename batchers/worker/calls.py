@@ -1,4 +1,7 @@
-"""A batcher's `call` and `set_attr`. Values travel as bytes, so every back end gives copies."""
+"""The worker's side of a batcher's `call` and `set_attr`.
+
+Arguments and results are always pickled, so they are copies on every back end, even in threads.
+"""
 
 import pickle
 import traceback
@@ -15,14 +18,14 @@ class Outcome(NamedTuple):
     traceback: str | None  # `None` if nothing was raised
 
 
-def outcome_of(call: Callable[..., Any], pickled: bytes) -> Outcome:
-    """Call with the `pickled` arguments. No exception gets out, since it would end the worker."""
+def capture_outcome(call: Callable[..., Any], pickled: bytes) -> Outcome:
+    """Run `call` on the `pickled` arguments, catching any exception so that the worker survives."""
     try:
         return Outcome(cloudpickle.dumps(call(*pickle.loads(pickled))), None)
     except Exception as error:
         text = traceback.format_exc()
         try:
             pickle.loads(raised := cloudpickle.dumps(error))
-        except Exception:  # many an exception cannot be rebuilt from its message
+        except Exception:  # many exception classes cannot be unpickled
             raised = pickle.dumps(RuntimeError(repr(error)))
         return Outcome(raised, text)

@@ -1,14 +1,16 @@
-"""The agent's side of a step, in ONNX Runtime: `compile=True`.
+"""The agent's part of a step, run in ONNX Runtime when `compile=True`.
 
-A graph is made for certain inputs, and these are known only here: an environment shows its info
-entries when it is reset, and each request may bring other `agent_info`. But the exporter is large,
-so it runs in the caller, once for all workers. A worker that meets new inputs therefore pauses,
-and sends them to the caller as an example. The request then comes again, with the graph.
+An ONNX graph is exported for particular input keys, shapes and dtypes, and only a worker knows
+them: an environment's info entries first appear when it is reset, and each request may bring
+different `agent_info`. But the exporter is large, so it runs in the caller, once for all workers. A
+worker that meets new inputs therefore pauses and sends them to the caller as an example. The caller
+exports a graph, and sends the request again with the graph attached.
 
-A graph is checked for as long as it runs. The Python values that it holds as constants are compared
-with the agent's whenever other code has had the chance to change them. Its first steps, and one in
-`CHECK_EVERY` after those, are also taken eagerly, on copies and with the same noise. The graph's
-result is always the one that is used, so the checks never change a batch.
+A graph is checked for as long as it runs, in two ways. The Python values that it holds as constants
+are compared with the agent's whenever other code may have changed them. And its first
+`FIRST_CHECKS` steps, then one step in every `CHECK_EVERY`, are repeated in eager PyTorch, on copies
+of the inputs and with the same noise. The graph's result is always the one that is used, so the
+checks never change a batch.
 """
 
 import functools
@@ -39,11 +41,11 @@ from .messages import Request, Setup
 from .record import Record
 
 FIRST_CHECKS = 16
-CHECK_EVERY = 1009  # a prime, so that the checks fall on every step of a segment or an episode
+CHECK_EVERY = 1009  # a prime, so that checks reach every time step of a segment or an episode
 
 
 class Paused(Exception):
-    """A step needs a graph for these inputs. Nothing has changed, so it can be taken later."""
+    """Raised when no graph fits a step's inputs. Nothing has changed, so the step can be redone."""
 
     def __init__(self, example: Example) -> None:
         self.example = example
@@ -54,27 +56,31 @@ class CompiledPolicy(Policy):
 
     def __init__(self, setup: Setup, checks: AgentChecks, streams: Streams) -> None:
         super().__init__(setup, checks, streams)
-        onnx_runtime.load()  # now, while the caller is busy importing the exporter
+        # Import it now, while the caller is busy importing the exporter.
+        onnx_runtime.load()
         self._n_threads = setup.n_threads
         self.sessions: dict[Signature, Session] = {}
-        self._loaded: Session | None = None  # the session that has the latest weights
-        self._schema: Schema | None = None  # what the session in use was chosen for
-        # The state that the last step gave, as the session's arrays and as tensors that view them.
+        self._up_to_date_session: Session | None = None  # the one that has the latest weights
+        self._schema: Schema | None = None  # the schema that `_session` was chosen for
+        # The agent's state after the last step: the session's output arrays, and tensors that share
+        # their memory.
         self._state_arrays: Arrays = {}
         self._state: dict[str, Tensor] = {}
         self._captured: dict[Signature, Captured] = {}  # the Python values that `forward` reads
-        self._checksums: dict[Signature, dict[str, int]] = {}  # theirs after the last eager step
-        self._n_steps = 0  # since the last graph came
-        self._may_have_changed = True  # whether other code has had the agent since the last step
+        # The checksums of those values after the last eager step.
+        self._checksums: dict[Signature, dict[str, int]] = {}
+        self._n_steps = 0  # steps since the last graph was added
+        # Whether other code, such as `initial_state`, has run on the agent since the last step.
+        self._may_have_changed = True
 
     def add(self, graph: Graph) -> None:
-        """Use `graph` for the inputs that it was made for."""
+        """Use `graph` for the inputs that it was exported for."""
         if graph.signature not in self.sessions:
             self.sessions[graph.signature] = Session(graph, self._n_threads)
             self._n_steps = 0
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        self._loaded = None
+        self._up_to_date_session = None
         super().load(weights)
 
     def begin(self, request: Request) -> None:
@@ -89,20 +95,22 @@ class CompiledPolicy(Policy):
         is_checked = self._n_steps < FIRST_CHECKS or self._n_steps % CHECK_EVERY == 0
         self._n_steps += 1
         if self._may_have_changed or is_checked:
-            self._follow_agent()
+            self._sync_with_agent()
         n, session, streams = len(record.envs), self._session, self._streams
         inputs = self._inputs(record)
         streams.begin_draws()
         noise = inputs["noise"] = {}
         for key, kind, shape in session.graph.draws:
             noise[key] = streams.draw(kind, (n, *shape))
-        copies = as_tensors(inputs) if is_checked else None  # the run overwrites the state
+        copies = as_tensors(inputs) if is_checked else None  # `run` overwrites the state
 
         try:
             results = session.run(inputs, n)
-        except Exception as error:  # ONNX Runtime's errors have no common class
-            self._step_on_copies(record)  # the agent's own error says more, if it has one
-            raise self._refusal(f"ONNX Runtime failed where PyTorch does not: {error}") from error
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            self._try_eager_step(record)  # raises the agent's clearer error, if it has one
+            raise self._compile_error(
+                f"ONNX Runtime failed where PyTorch does not: {error}"
+            ) from error
         streams.advance()
         if "scores" in results:
             for key, scores in results["scores"].items():
@@ -121,33 +129,33 @@ class CompiledPolicy(Policy):
         return super()._initial_state(record)
 
     def _check(self, inputs: Tensors, results: Groups) -> None:
-        """Raise unless the agent, given the graph's `inputs`, gives its `results`."""
+        """Raise unless the eager agent gives the same `results` as the graph on these `inputs`."""
         if difference := step_difference(self._agent, inputs, results):
-            raise self._refusal(
-                f"{difference} Have forward depend on nothing but its arguments, parameters and "
-                "buffers. If it does, ONNX computes one of its operations differently."
+            raise self._compile_error(
+                f"{difference} Make forward depend only on its arguments, parameters and buffers. "
+                "If it already does, ONNX computes one of its operations differently."
             )
         signature = self._session.graph.signature
         if not (captured := self._captured[signature]).unchanged():  # forward has filled a cache
             self._checksums[signature] = captured.checksums()
             self._require_traced_values()
 
-    def _follow_agent(self) -> None:
-        """Bind the parameters and buffers that have been assigned anew. Refuse any other change."""
+    def _sync_with_agent(self) -> None:
+        """Rebind the parameters and buffers that were reassigned. Raise for any other change."""
         self._may_have_changed, session = False, self._session
         if not self._captured[session.graph.signature].unchanged() or session.is_stale():
             self._require_traced_values()
             self._bind_weights(moved=True)
 
     def _require_traced_values(self) -> None:
-        """Raise if a Python value that `forward` reads is not the one that the graph holds."""
+        """Raise if a Python value that `forward` reads differs from the constant in the graph."""
         graph = self._session.graph
         captured = self._captured[graph.signature]
         now = captured.checksums()
         traced = {path: value for path, value in graph.captured.items() if path in now}
         for path, value in (self._checksums[graph.signature] | traced).items():
             if now.get(path) != value:
-                raise self._refusal(
+                raise self._compile_error(
                     f'forward reads "{path}", which has changed, but a graph keeps its first '
                     "value. Give it as agent_info, keep it in the state, or register it as a "
                     "buffer."
@@ -156,20 +164,21 @@ class CompiledPolicy(Policy):
 
     def _bind_weights(self, moved: bool) -> None:
         self._session.load(self._agent, moved)
-        self._loaded = self._session
+        self._up_to_date_session = self._session
 
-    def _refusal(self, reason: str) -> ValueError:
+    def _compile_error(self, reason: str) -> ValueError:
         name = type(self._agent).__name__
         return ValueError(f"{name} cannot be compiled: {reason} Or leave compile=True out.")
 
-    def _step_on_copies(self, record: Record) -> None:
+    def _try_eager_step(self, record: Record) -> None:
+        """Run `forward` in PyTorch on a copy of the state, and discard the result."""
         self._forward(record, {key: rows.clone() for key, rows in (record.state or {}).items()})
 
     def _inputs(self, record: Record) -> Groups:
         inputs: Groups = {"state": {}, "observation": record.observation, "agent_info": {}}
         if record.state is self._state:
             inputs["state"] = self._state_arrays
-        elif record.state:  # an episode has started, or a row has left
+        elif record.state:  # an episode has started, or an environment has left the batch
             inputs["state"] = {key: tensor.numpy() for key, tensor in record.state.items()}
         for key, values in self._agent_info.items():
             inputs["agent_info"][key] = values[record.row]
@@ -178,16 +187,16 @@ class CompiledPolicy(Policy):
     def _choose_session(self, record: Record) -> None:
         signature = record.schema.observed, columns_of(self._agent_info)
         if signature not in self.sessions:
-            self._step_on_copies(record)  # so that a broken contract gets its usual error
+            self._try_eager_step(record)  # so that an invalid output raises its usual error
             inputs = self._inputs(record).items()
             copies = {group: {k: v.copy() for k, v in part.items()} for group, part in inputs}
             raise Paused(Example(signature, copies))
         self._session = self.sessions[signature]
         if signature not in self._captured:
-            step = functools.partial(self._step_on_copies, record)
+            step = functools.partial(self._try_eager_step, record)
             captured = self._captured[signature] = Captured(self._agent, step)
             self._checksums[signature] = captured.checksums()
             self._require_traced_values()
-        if self._loaded is not self._session:
-            self._bind_weights(moved=not self._load.in_place)
+        if self._up_to_date_session is not self._session:
+            self._bind_weights(moved=not self._weight_loader.in_place)
         self._schema, self._may_have_changed = record.schema, True

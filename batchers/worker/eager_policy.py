@@ -1,4 +1,4 @@
-"""The agent's side of a step, in PyTorch. `compiled_policy.py` takes it in ONNX Runtime."""
+"""The agent's part of a step, run in PyTorch. `compiled_policy.py` runs it in ONNX Runtime."""
 
 from collections.abc import Callable, Mapping
 
@@ -26,17 +26,17 @@ class Policy:
     def __init__(self, setup: Setup, checks: AgentChecks, streams: Streams) -> None:
         agent, device = setup.agent, setup.device
         self._agent, self._checks, self._streams, self._device = agent, checks, streams, device
-        self._load = WeightLoader(agent, setup.weight_layout)
-        self._tensor: Callable[[Array], Tensor] = torch.from_numpy
+        self._weight_loader = WeightLoader(agent, setup.weight_layout)
+        self._to_tensor: Callable[[Array], Tensor] = torch.from_numpy
         if device.type != "cpu":
-            self._tensor = lambda values: on_device(torch.from_numpy(values), device)
+            self._to_tensor = lambda values: on_device(torch.from_numpy(values), device)
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         """Act with this `state_dict` from now on."""
-        self._load(weights)
+        self._weight_loader(weights)
 
     def begin(self, request: Request) -> None:
-        """Get ready for the rows of `request`."""
+        """Prepare for the rows of `request`."""
         self._agent_info = request.agent_info
         self.first_state: Arrays = {}
         self._unstarted = np.ones(len(request.seeds), bool)  # rows without a first state yet
@@ -52,53 +52,62 @@ class Policy:
     def start_episodes(self, record: Record) -> None:
         """Give new episodes their initial state.
 
-        This waits for the episode's first step, so that it uses that step's weights and agent_info.
+        This is done at the episode's first step, not at the reset, because the two may fall in
+        different requests, and `initial_state` must see the weights and `agent_info` of the step.
         """
         record.starting = False
         if record.state is not None and not record.state:
-            return  # an agent without memory
+            return  # the agent has no hidden state
         starts = record.observation["episode_start"]
         if np.count_nonzero(starts):
             initial = self._initial_state(record)
-            record.state = reset_rows(record.state or initial, initial, self._tensor(starts.copy()))
+            mask = self._to_tensor(starts.copy())
+            record.state = reset_rows(record.state or initial, initial, mask)
 
-    def adopt_state(self, record: Record) -> None:
-        """Go on from the state of a record that was loaded."""
+    def restore_state(self, record: Record) -> None:
+        """Check the agent's state in a record from a checkpoint, and move it to the device."""
         if record.state:
             state = self._checks.initial_state(record.state, len(record.envs))
             record.state = {key: tensor.to(self._device) for key, tensor in state.items()}
 
     def _initial_state(self, record: Record) -> dict[str, Tensor]:
         n = len(record.envs)
-        self._streams.begin_draws(first=2**16)  # apart, so that no other row's noise shifts
-        initial = self._checks.initial_state(self._agent.initial_state(self._info_of(record), n), n)
+        # Number these draws separately, so that one row's reset does not shift the noise that
+        # `forward` draws for the other rows.
+        self._streams.begin_draws(first=2**16)
+        returned = self._agent.initial_state(self._agent_info_for(record), n)
+        initial = self._checks.initial_state(returned, n)
         return {key: tensor.to(self._device) for key, tensor in initial.items()}
 
     def _forward(
         self, record: Record, state: dict[str, Tensor]
     ) -> tuple[Arrays, dict[str, Tensor]]:
-        """The outputs and the next state. The agent gets copies, so it may edit or keep them."""
-        observation = {key: self._tensor(rows.copy()) for key, rows in record.observation.items()}
+        """Return the outputs and the next state. The agent gets copies that it may edit or keep."""
+        observation = {
+            key: self._to_tensor(rows.copy()) for key, rows in record.observation.items()
+        }
         self._streams.begin_draws()
-        result = self._agent(unchecked(state), unchecked(observation), self._info_of(record))
+        result = self._agent(unchecked(state), unchecked(observation), self._agent_info_for(record))
         return self._checks.step(result, len(record.envs))
 
-    def _info_of(self, record: Record) -> DictTensor:
+    def _agent_info_for(self, record: Record) -> DictTensor:
         """A new copy of the `agent_info` of the record's rows."""
-        info = {key: self._tensor(values[record.row]) for key, values in self._agent_info.items()}
+        info = {
+            key: self._to_tensor(values[record.row]) for key, values in self._agent_info.items()
+        }
         return unchecked(info)
 
     def _start(self, record: Record) -> None:
-        """Give new episodes their initial state, and note the state that new rows start from."""
+        """Give new episodes their initial state, and save the state that new rows start from."""
         self.start_episodes(record)
         if record.state and np.count_nonzero(self._unstarted):
             new = self._unstarted[record.row]
             if record.kept is not None:
                 new &= record.kept
-            self._note_first_state(record.state, new, record.row[new])
+            self._save_first_state(record.state, new, record.row[new])
 
-    def _note_first_state(self, state: dict[str, Tensor], new: Array, rows: Array) -> None:
-        """Keep the state at the places that are `new` (bool `[n]`), which start these `rows`."""
+    def _save_first_state(self, state: dict[str, Tensor], new: Array, rows: Array) -> None:
+        """Save the state where `new` (bool `[n]`) is true as the first state of these `rows`."""
         self._unstarted[rows] = False
         for key, tensor in state.items():
             values = tensor.numpy(force=True)

@@ -1,6 +1,6 @@
-"""The steps of the running episodes, with which a new environment can replay and check them.
+"""The steps of the running episodes, kept so that a checkpoint can restore them by replay.
 
-Pickling an environment would not do: Box2D, MuJoCo and Atari lose their state without an error.
+Pickling the environments would not work: Box2D, MuJoCo and Atari silently lose their state.
 """
 
 from collections import deque
@@ -12,30 +12,31 @@ from ..data.arrays import Array, Arrays
 from ..data.schema import checksums
 from .record import Record
 
-_LIMIT = 2**26  # bytes per worker, so that an episode without an end does not fill the memory
+_LIMIT = 2**26  # bytes per worker, so that an endless episode does not exhaust memory
 
 
 class History:
-    """Copies from the slot once per request, so that the step loop does nothing for it.
+    """Copies steps from the slot once per request, so that it adds no work to the step loop.
 
-    Of each step it keeps the action, and of the observation before it the `checksum` of the frames
-    and the reward, and each info key as `info/<key>`.
+    For each step it keeps the action, which a replay repeats, and what the replay is checked
+    against: a `checksum` of the frames and the reward observed before the action, and each info
+    entry of that observation, as `info/<key>`.
     """
 
     def __init__(self, action_keys: list[str], info_keys: Sequence[str]) -> None:
-        self._action_keys = action_keys  # those of the actions as the environments received them
+        self._action_keys = action_keys  # the keys of the actions as the environments received them
         self._info_keys = info_keys
         self._keys = [*action_keys, "checksum", *(f"info/{key}" for key in info_keys)]
-        self._requests: deque[tuple[int, Arrays]] = deque()  # each one's time steps and columns
+        self._requests: deque[tuple[int, Arrays]] = deque()  # (n_timesteps, columns) per request
         self._n_timesteps = self._size = 0
 
     def add(self, steps: Array, n_timesteps: int, record: Record) -> None:
-        """Keep a request's `steps`, and forget those that no episode needs."""
-        seen = steps["observation"]
+        """Add a request's `steps`, and drop old requests that no running episode needs."""
+        observation = steps["observation"]
         columns = {key: steps["next_observation"][key].copy() for key in self._action_keys}
         for key in self._info_keys:
-            columns[f"info/{key}"] = seen[key].copy()
-        columns["checksum"], columns["row"] = checksums(seen), steps["row"].copy()
+            columns[f"info/{key}"] = observation[key].copy()
+        columns["checksum"], columns["row"] = checksums(observation), steps["row"].copy()
         self._append(n_timesteps, columns)
         longest = max(record.episode_length.tolist(), default=0)
         while self._requests and (
@@ -46,7 +47,7 @@ class History:
             self._size -= _size_of(columns)
 
     def episodes(self, record: Record) -> list[Arrays] | None:
-        """The steps `[episode_length, ...]` at each place; `None` if some were forgotten."""
+        """Each running episode's steps, `[episode_length, ...]`; `None` if some were dropped."""
         if max(record.episode_length.tolist(), default=0) > self._n_timesteps:
             return None
         if not self._requests:
@@ -55,12 +56,13 @@ class History:
         joined = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
         episodes = []
         for row, length in zip(record.row, record.episode_length, strict=True):
-            own = np.flatnonzero(joined["row"] == row)
-            episodes.append({key: joined[key][own[len(own) - length :]] for key in self._keys})
+            positions = np.flatnonzero(joined["row"] == row)
+            latest = positions[len(positions) - length :]
+            episodes.append({key: joined[key][latest] for key in self._keys})
         return episodes
 
     def restore(self, episodes: list[Arrays] | None, record: Record) -> None:
-        """Hold these steps, which `episodes` gave, and no others."""
+        """Replace the history with what `episodes` returned earlier."""
         self._requests.clear()
         self._n_timesteps = self._size = 0
         if episodes is not None and record.episode_length.any():
@@ -75,4 +77,4 @@ class History:
 
 
 def _size_of(columns: Arrays) -> int:
-    return sum(array.nbytes + 200 for array in columns.values())  # with Python's own share
+    return sum(array.nbytes + 200 for array in columns.values())  # 200 for each array's header

@@ -1,8 +1,9 @@
-"""The step loop for games of several players, in which a row is one player's own moves.
+"""The step loop for multi-agent games, in which a row of the batch holds one player's moves.
 
-The schedule deals with whole games, as it does with environments. The agent is called for the seats
-whose turn it is, and a move is stored when its outcome is known: at the player's next turn, or at
-the game's end. Until then it waits in its seat, from one request to the next if need be.
+The schedule starts and ends whole games, as it does single-agent environments. The agent is called
+only for the players whose turn it is. A move is stored once its outcome is known, which is at that
+player's next turn or at the end of the game. Until then the move stays in the record of the
+players, if necessary from one request to the next.
 """
 
 from collections.abc import Callable
@@ -26,44 +27,52 @@ from .reset_options import OptionTracker
 from .schedule import Schedule
 from .slot import Slot
 
-_GAMES = Schema((("episode_start", "?", ()),), (), ())  # a record of games observes nothing
+_GAME_SCHEMA = Schema((("episode_start", "?", ()),), (), ())  # a game itself has no observation
 
 
 class GameRollout:
-    """As `Rollout`. A request's seeds and `env_info` are per game, its `agent_info` per row."""
+    """The multi-agent counterpart of `Rollout`.
+
+    A request has one seed and one `env_info` per game, but one `agent_info` per player.
+
+    Attributes:
+        record: has one entry per game, and only tracks which games are running and which end.
+        players: has one entry per player of each game, at `game * n_players + player`. It holds the
+            observations and outputs. The simulator and the saved state call it `seats`.
+    """
 
     def __init__(self, setup: Setup, simulator: GameSimulator) -> None:
-        self.simulator, n_seats = simulator, simulator.n * simulator.n_players
-        self.record = Record(_GAMES)
-        self.seats = simulator.seats = Record(simulator.schema)
-        self.seats.clear(list(range(n_seats)))
-        self.streams = Streams(n_seats, setup.device)
+        self.simulator, total_players = simulator, simulator.n * simulator.n_players
+        self.record = Record(_GAME_SCHEMA)
+        self.players = simulator.seats = Record(simulator.schema)
+        self.players.clear(list(range(total_players)))
+        self.streams = Streams(total_players, setup.device)
         by_game = _StreamsByGame(self.streams, simulator.n_players)
         self.schedule = Schedule(simulator, by_game, setup.episode_limit)
         checks = AgentChecks(simulator.actions.leaves, (*simulator.infos.columns, "player"))
         self.policy = (CompiledPolicy if setup.compile else Policy)(setup, checks, self.streams)
-        self._acting = Record(simulator.schema)  # copies of the seats that move
-        self._before: dict[str, Tensor] = {}  # each seat's state before its last move
+        self._acting = Record(simulator.schema)  # a copy of the entries of the players who move
+        self._state_before_move: dict[str, Tensor] = {}  # the agent's state, per player
 
     def begin(self, request: Request, slot: Slot, cancelled: Callable[[], bool]) -> None:
-        """Get every part ready for `request`."""
+        """Prepare the schedule, the policy and the slot for `request`."""
         self.schedule.begin(request, self.record, cancelled)
         self.policy.begin(request)
         self._options = OptionTracker(self.simulator, self.record, request.env_info)
         n_rows = len(request.seeds) * self.simulator.n_players
         self._first_state: Arrays = {}
         self._unstarted, self._lockstep = np.ones(n_rows, bool), self.schedule.lockstep
-        slot.clear(self.seats.schema, n_rows * (request.n_timesteps or 1))
+        slot.clear(self.players.schema, n_rows * (request.n_timesteps or 1))
 
     def play(self, request: Request, slot: Slot) -> Reply:
-        """Write the moves of the request that has begun into `slot`."""
+        """Play the request that `begin` prepared, and write its moves into `slot`."""
         record, schedule = self.record, self.schedule
         with self.streams:
             while schedule.wants_steps():
                 self._act(self.simulator.movers(record))
                 self.simulator.step(record)
-                self._store(slot)
-                self._options.note_ends(record, slot)
+                self._store_moves(slot)
+                self._options.track_episode_ends(record, slot)
                 schedule.advance(record)
         return Reply(
             id=request.id,
@@ -77,28 +86,35 @@ class GameRollout:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the games stand between two requests, with the moves that wait."""
+        """The state of the games between two requests, including moves that await their outcome."""
         state = {"schedule": self.schedule.state_dict(), "streams": self.streams.state_dict()}
-        if self.schedule.can_go_on and self.record.envs:
+        if self.schedule.can_continue and self.record.envs:
             state["simulator"] = self.simulator.state_dict(self.record, None)
-            state["record"], state["seats"] = self.record.state_dict(), self.seats.state_dict()
-            state["waiting"] = {"output": self.seats.output, "next": self.seats.next_observation}
-            state["before"] = {key: rows.numpy(force=True) for key, rows in self._before.items()}
+            state["record"], state["seats"] = self.record.state_dict(), self.players.state_dict()
+            state["waiting"] = {
+                "output": self.players.output,
+                "next": self.players.next_observation,
+            }
+            state["before"] = {
+                key: rows.numpy(force=True) for key, rows in self._state_before_move.items()
+            }
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> str | None:
-        """Go on from `state`. Returns the reason, if the games have to start afresh instead."""
+        """Resume from `state`. If the games cannot be restored, return the reason."""
         problem, device = None, self.streams.device
         self.streams.load_state_dict(state["streams"])
         self._acting.clear([])
         self.record.clear([])
         if "record" in state:
-            seats = self.seats = self.simulator.seats = Record.from_state_dict(state["seats"])
-            seats.write_output(state["waiting"]["output"])
+            players = self.players = self.simulator.seats = Record.from_state_dict(state["seats"])
+            players.write_output(state["waiting"]["output"])
             for key, values in state["waiting"]["next"].items():
-                seats.next_observation[key][...] = values
-            self.policy.adopt_state(seats)
-            self._before = {k: torch.from_numpy(v).to(device) for k, v in state["before"].items()}
+                players.next_observation[key][...] = values
+            self.policy.restore_state(players)
+            self._state_before_move = {
+                k: torch.from_numpy(v).to(device) for k, v in state["before"].items()
+            }
             try:
                 games = Record.from_state_dict(state["record"])
                 self.simulator.load_state_dict(state["simulator"], games, state["environments"])
@@ -109,58 +125,62 @@ class GameRollout:
         return problem
 
     def _act(self, movers: list[int]) -> None:
-        """Have the agent move in these seats, from what their last turns showed them."""
-        seats, acting, places = self.seats, self._acting, np.array(movers)
-        if acting.schema is not seats.schema or len(movers) != len(acting.envs):
-            acting.schema = seats.schema
+        """Run the agent for the players in `movers`, each on its latest observation."""
+        players, acting, indices = self.players, self._acting, np.array(movers)
+        if acting.schema is not players.schema or len(movers) != len(acting.envs):
+            acting.schema = players.schema
             acting.clear([-1] * len(movers))
         if movers != acting.envs:
             self.streams.select(movers)
-        acting.envs, acting.bytes[...] = movers, seats.bytes[places]
+        acting.envs, acting.bytes[...] = movers, players.bytes[indices]
         acting.carry_over()
-        index = torch.from_numpy(places)
-        acting.state = seats.state and {key: rows[index] for key, rows in seats.state.items()}
+        tensor_indices = torch.from_numpy(indices)
+        acting.state = players.state and {
+            key: rows[tensor_indices] for key, rows in players.state.items()
+        }
         self.policy.start_episodes(acting)
         before = {key: rows.clone() for key, rows in (acting.state or {}).items()}
         self.policy.act(acting)
 
-        if acting.schema is not seats.schema:  # the first outputs have added their columns
-            seats.change(acting.schema)
-        seats.bytes[places] = acting.bytes
-        if seats.state is None:
-            blank = {k: v.new_zeros(len(seats.envs), *v.shape[1:]) for k, v in before.items()}
-            seats.state, self._before = blank, {key: rows.clone() for key, rows in blank.items()}
+        if acting.schema is not players.schema:  # the first outputs have added their columns
+            players.change_schema(acting.schema)
+        players.bytes[indices] = acting.bytes
+        if players.state is None:
+            zeros = {k: v.new_zeros(len(players.envs), *v.shape[1:]) for k, v in before.items()}
+            players.state = zeros
+            self._state_before_move = {key: rows.clone() for key, rows in zeros.items()}
         for key, rows in (acting.state or {}).items():
-            seats.state[key][index], self._before[key][index] = rows, before[key]
+            players.state[key][tensor_indices] = rows
+            self._state_before_move[key][tensor_indices] = before[key]
 
-    def _store(self, slot: Slot) -> None:
-        """Store the moves whose outcome has come, and the state that each row begins from."""
-        seats = self.seats
-        assert seats.kept is not None
-        slot.append(seats)
-        self._lockstep = self._lockstep and bool(seats.kept.all())
-        if self._before:
-            kept = np.flatnonzero(seats.kept)
-            new = kept[self._unstarted[seats.row[kept]]]
-            self._unstarted[seats.row[new]] = False
-            for key, rows in self._before.items():
+    def _store_moves(self, slot: Slot) -> None:
+        """Store the moves whose outcome is now known, and the state that each row starts from."""
+        players = self.players
+        assert players.kept is not None
+        slot.append(players)
+        self._lockstep = self._lockstep and bool(players.kept.all())
+        if self._state_before_move:
+            kept = np.flatnonzero(players.kept)
+            new = kept[self._unstarted[players.row[kept]]]
+            self._unstarted[players.row[new]] = False
+            for key, rows in self._state_before_move.items():
                 values = rows[torch.from_numpy(new)].numpy(force=True)
                 if key not in self._first_state:
                     shape = (len(self._unstarted), *values.shape[1:])
                     self._first_state[key] = np.zeros(shape, values.dtype)
-                self._first_state[key][seats.row[new]] = values
+                self._first_state[key][players.row[new]] = values
 
 
 class _StreamsByGame:
-    """What the schedule takes for the streams: a game's seed gives one to each of its seats."""
+    """Lets the schedule seed a game, by deriving a seed for each of its players' random streams."""
 
     def __init__(self, streams: Streams, n_players: int) -> None:
-        self._streams, self._players = streams, np.arange(n_players)
+        self._streams, self._player_indices = streams, np.arange(n_players)
 
     def seed(self, games: list[int], seeds: Array) -> None:
-        seats = np.add.outer(len(self._players) * np.array(games), self._players)
-        own = np.add.outer(seeds, self._players.astype(np.uint64) << np.uint64(40))
-        self._streams.seed(seats.ravel().tolist(), own.ravel())
+        indices = np.add.outer(len(self._player_indices) * np.array(games), self._player_indices)
+        player_seeds = np.add.outer(seeds, self._player_indices.astype(np.uint64) << np.uint64(40))
+        self._streams.seed(indices.ravel().tolist(), player_seeds.ravel())
 
     def select(self, games: list[int]) -> None:
-        self._streams.select(self._streams.live)  # which forgets the numbers computed ahead
+        self._streams.select(self._streams.live)  # this discards the precomputed random numbers

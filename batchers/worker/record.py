@@ -1,4 +1,4 @@
-"""The current step of a worker's environments, which is written in place, again and again."""
+"""The current step of a worker's environments. Every step overwrites it in place."""
 
 from typing import Any
 
@@ -9,29 +9,33 @@ from torch import Tensor
 from ..data.arrays import Array, Arrays, opaque
 from ..data.schema import Schema, columns_of, copy_steps, step_dtype
 
-_LASTING = ("row", "episode_return", "episode_length")
+_SAVED_FIELDS = ("row", "episode_return", "episode_length")
 
 
 class Record:
-    """Everything that has one entry, or *place*, for each of the n environments that are live.
+    """The current step, with one entry for each of the n environments that are still playing.
 
-    The arrays below are views `[n, ...]` of one block of memory, `steps`, so that storing a step
-    is a single copy. They are replaced when the schema or n changes: look them up, don't keep them.
+    An *index* into a record is a position from 0 to n - 1. It is not the environment's number,
+    since environments leave the record when they finish: `envs` maps one to the other.
+
+    The arrays below are views `[n, ...]` of one structured array, `steps`, so storing a step takes
+    a single copy. The views are replaced whenever the schema or n changes, so look them up each
+    time instead of keeping a reference.
 
     Attributes:
-        envs: the number of the environment at each place.
-        row: the row of the request that each place plays.
+        envs: the number, within this worker, of the environment at each index.
+        row: the row of the request that each environment is playing.
         observation: what the agent sees, by key.
         output: what the agent returned, by key.
         next_observation: what the step produced, under the keys of `observation`.
-        terminated: whether the step ended the task.
+        terminated: whether the step reached a terminal state.
         truncated: whether the step reached a time limit.
-        episode_return: the episode's rewards so far, this step's included.
-        episode_length: its steps so far, likewise.
-        ended: the places at which this step ended an episode, or `None`.
-        kept: bool, false where this step is not to be stored; `None` if all are.
-        state: the agent's state, or `None` until the agent has been asked for its first.
-        starting: whether an episode or a row may start with this step.
+        episode_return: the sum of the episode's rewards so far, including this step's.
+        episode_length: the number of the episode's steps so far, including this one.
+        ended: the indices at which this step ended an episode, or `None` if it ended none.
+        kept: bool `[n]`, true where this step is to be stored; `None` if it is stored everywhere.
+        state: the agent's hidden state, or `None` until `initial_state` has been called.
+        starting: whether this step may be the first of an episode or of a row.
     """
 
     def __init__(self, schema: Schema) -> None:
@@ -39,82 +43,83 @@ class Record:
         self.clear([])
 
     def clear(self, envs: list[int]) -> None:
-        """Forget everything, and make a place for each of `envs`."""
+        """Discard everything, and allocate an entry for each of `envs`."""
         self.envs = envs
         self.ended: Array | None = None
         self.kept: Array | None = None
         self.state: dict[str, Tensor] | None = None
         self.starting = True
-        self._view(np.zeros(len(envs), step_dtype(self.schema)))
+        self._bind_views(np.zeros(len(envs), step_dtype(self.schema)))
 
     def carry_over(self) -> None:
-        """Move on to the next step: what this one produced becomes the observation."""
+        """Move on to the next step: `next_observation` becomes `observation`."""
         self._observation_bytes[...] = self._next_observation_bytes
         self.kept = None
         if self.ended is not None:
             self.terminated[...] = self.truncated[...] = False
 
-    def skip(self, places: Array) -> None:
-        """Have the coming step played at these places, but not stored."""
+    def skip(self, indices: Array) -> None:
+        """Mark the coming step at these indices as one that is played but not stored."""
         if self.kept is None:
             self.kept = np.ones(len(self.envs), bool)
-        self.kept[places] = False
+        self.kept[indices] = False
 
-    def shrink(self, places: Array) -> None:
-        """Keep only these places."""
-        self.envs, self.kept = [self.envs[place] for place in places.tolist()], None
+    def shrink(self, indices: Array) -> None:
+        """Keep only the entries at these indices."""
+        self.envs, self.kept = [self.envs[index] for index in indices.tolist()], None
         if self.state:
-            self.state = {key: rows[torch.from_numpy(places)] for key, rows in self.state.items()}
-        self._view(self.bytes[places].view(self.steps.dtype))
+            self.state = {key: rows[torch.from_numpy(indices)] for key, rows in self.state.items()}
+        self._bind_views(self.bytes[indices].view(self.steps.dtype))
 
     def make_room(self, observed: Arrays) -> None:
-        """Give the observations a column like each of these arrays, if they have none.
+        """Add an observation column for each of these arrays, or change its dtype to match.
 
-        An info entry shows its shape only at the first reset, and may need a wider dtype later.
+        The shape of an info entry is unknown until the first reset, and a later value may need a
+        wider dtype.
         """
         for key, values in observed.items():
             if key not in self.observation or self.observation[key].dtype != values.dtype:
                 columns = columns_of(self.observation | {key: values})
-                self.change(self.schema._replace(observed=columns))
+                self.change_schema(self.schema._replace(observed=columns))
 
     def write_output(self, output: Arrays) -> None:
-        """Copy the agent's outputs in. The first ones decide the columns."""
+        """Copy the agent's outputs into the record. The first call creates their columns."""
         if not self.output:
-            self.change(self.schema._replace(outputs=columns_of(output)))
+            self.change_schema(self.schema._replace(outputs=columns_of(output)))
         for key, column in self.output.items():
             column[...] = output[key]
 
     def state_dict(self) -> dict[str, Any]:
-        """All that the next step depends on."""
+        """Everything that the next step depends on."""
         return {
             "envs": self.envs,
             "clipped": self.schema.clipped,
             "observation": self.observation,
             "state": self.state and {k: v.numpy(force=True) for k, v in self.state.items()},
-            **{name: self.steps[name] for name in _LASTING},
+            **{name: self.steps[name] for name in _SAVED_FIELDS},
         }
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "Record":
-        """The record that gave `state`."""
+        """Rebuild a record from its `state_dict`."""
         record = cls(Schema(columns_of(state["observation"]), (), state["clipped"]))
         record.clear(state["envs"])
         for key, values in state["observation"].items():
             record.observation[key][...] = values
-        for name in _LASTING:
+        for name in _SAVED_FIELDS:
             record.steps[name] = state[name]
         saved = state["state"]
         record.state = saved and {key: torch.from_numpy(rows) for key, rows in saved.items()}
         return record
 
-    def change(self, schema: Schema) -> None:
-        """Take on a schema that has more columns, or wider ones."""
+    def change_schema(self, schema: Schema) -> None:
+        """Switch to a schema with more columns or wider dtypes, keeping the current values."""
         steps = np.zeros(len(self.envs), step_dtype(schema))
         copy_steps(self.steps, steps)
         self.schema = schema
-        self._view(steps)
+        self._bind_views(steps)
 
-    def _view(self, steps: Array) -> None:
+    def _bind_views(self, steps: Array) -> None:
         def by_key(part: Array) -> Arrays:
             return {key: part[key] for key in part.dtype.names or ()}
 

@@ -1,4 +1,4 @@
-"""Which steps of a request belong to an episode that began with an earlier `env_info`."""
+"""Finds the steps of a request whose episode was reset with an earlier request's `env_info`."""
 
 import numpy as np
 
@@ -10,10 +10,11 @@ from .slot import Slot
 
 
 class OptionTracker:
-    """Follows the episodes that a request goes on with, until they end.
+    """Tracks the episodes that continue into a request with other reset options, until they end.
 
     Attributes:
-        waiting: the rows (in a game, the games) whose episode has other options and is running.
+        waiting: the rows (for multi-agent environments, the games) in which such an episode is
+            still running.
     """
 
     def __init__(self, simulator: Simulator, record: Record, env_info: Arrays) -> None:
@@ -22,11 +23,11 @@ class OptionTracker:
         self._ends: dict[int, int] = {}  # how many steps the slot held when each episode ended
         if simulator.options or env_info:
             for env, row in zip(record.envs, record.row.tolist(), strict=True):
-                if not _same(own := simulator.options.get(env, {}), env_info, row):
-                    self._options[row] = own
+                if not _same_options(options := simulator.options.get(env, {}), env_info, row):
+                    self._options[row] = options
         self.waiting = set(self._options)
 
-    def note_ends(self, record: Record, slot: Slot) -> None:
+    def track_episode_ends(self, record: Record, slot: Slot) -> None:
         """Call this after a step has been stored, and before the next episodes start."""
         if record.ended is not None:
             for row in self.waiting.intersection(record.row[record.ended].tolist()):
@@ -34,17 +35,17 @@ class OptionTracker:
                 self._ends[row] = slot.n_steps
 
     def inherited(self, slot: Slot) -> dict[int, Inherited]:
-        """What the batch must be told, by row of the slot."""
+        """For each affected row of the slot, its number of such steps and their options."""
         found = {}
         for row, options in self._options.items():
             rows = slot.steps()["row"][: self._ends.get(row)]
-            for own in range(row * self._n_players, (row + 1) * self._n_players):
-                if n_steps := int(np.count_nonzero(rows == own)):
-                    found[own] = Inherited(n_steps, options)
+            for player_row in range(row * self._n_players, (row + 1) * self._n_players):
+                if n_steps := int(np.count_nonzero(rows == player_row)):
+                    found[player_row] = Inherited(n_steps, options)
         return found
 
 
-def _same(options: Arrays, env_info: Arrays, row: int) -> bool:
+def _same_options(options: Arrays, env_info: Arrays, row: int) -> bool:
     return options.keys() == env_info.keys() and all(
         value.dtype == env_info[key].dtype and value.tobytes() == env_info[key][row].tobytes()
         for key, value in options.items()

@@ -18,7 +18,7 @@ from .slot import Slot
 
 
 class Rollout:
-    """Plays requests in one worker's environments. Its parts remember where the episodes stand."""
+    """Plays requests in one worker's environments. Episodes may continue across requests."""
 
     def __init__(self, setup: Setup, simulator: Simulator) -> None:
         self.simulator = simulator
@@ -31,14 +31,14 @@ class Rollout:
         self.history = History(actions, simulator.infos.keys)
 
     def begin(self, request: Request, slot: Slot, cancelled: Callable[[], bool]) -> None:
-        """Get every part ready for `request`."""
+        """Prepare the schedule, the policy and the slot for `request`."""
         self.schedule.begin(request, self.record, cancelled)
         self.policy.begin(request)
         self._options = OptionTracker(self.simulator, self.record, request.env_info)
         slot.clear(self.record.schema, len(request.seeds) * (request.n_timesteps or 1))
 
     def play(self, request: Request, slot: Slot) -> Reply:
-        """Write the steps of the request that has begun into `slot`."""
+        """Play the request that `begin` prepared, and write its steps into `slot`."""
         record, schedule = self.record, self.schedule
         policy, simulator, options = self.policy, self.simulator, self._options
         with self.streams:
@@ -47,10 +47,11 @@ class Rollout:
                 simulator.step(record)  # reads the action, writes what it produced
                 slot.append(record)
                 if options.waiting:
-                    options.note_ends(record, slot)
-                schedule.advance(record)  # episodes end, rows begin
+                    options.track_episode_ends(record, slot)
+                schedule.advance(record)  # resets the environments whose episode has ended
 
-        if request.n_timesteps and simulator.can_pause:  # only such episodes can be restored
+        # Only segments leave episodes running, and a vector environment's cannot be restored.
+        if request.n_timesteps and simulator.can_pause:
             self.history.add(slot.steps(), request.n_timesteps, record)
         return Reply(
             id=request.id,
@@ -64,16 +65,16 @@ class Rollout:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the episodes stand between two requests, as arrays and plain values."""
+        """The state of the episodes between two requests, as arrays and plain values."""
         state = {"schedule": self.schedule.state_dict(), "streams": self.streams.state_dict()}
-        if self.schedule.can_go_on and self.record.envs:
+        if self.schedule.can_continue and self.record.envs:
             steps = self.history.episodes(self.record)
             state["simulator"] = self.simulator.state_dict(self.record, steps)
             state["record"] = self.record.state_dict()
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> str | None:
-        """Go on from `state`. Returns the reason, if the episodes have to start afresh instead."""
+        """Resume from `state`. If the episodes cannot be restored, return the reason."""
         record, problem, environments = self.record, None, state["environments"]
         self.streams.load_state_dict(state["streams"])
         record.clear([])
@@ -86,6 +87,6 @@ class Rollout:
             else:
                 record = self.record = saved
                 self.history.restore(steps, record)
-                self.policy.adopt_state(record)
+                self.policy.restore_state(record)
         self.schedule.load_state_dict(state["schedule"], restored=problem is None)
         return problem

@@ -1,4 +1,4 @@
-"""Where a worker stores steps: a table in `Memory`, one step after another as they were played."""
+"""A slot is the buffer in `Memory` where a worker stores one request's steps, in time order."""
 
 import numpy as np
 
@@ -7,26 +7,27 @@ from ..data.arrays import Array, Memory, opaque
 from ..data.schema import Schema, copy_steps, step_dtype
 from .record import Record
 
-_UNCHECKED = 2**24  # bytes; asking the system what is free takes longer than filling a small slot
+# In bytes. For a smaller slot, querying free memory would take longer than filling the slot.
+_MEMORY_CHECK_THRESHOLD = 2**24
 
 
 class Slot:
-    """A table that grows as it is filled, and that follows the record's schema if that changes."""
+    """A table of steps that grows as it fills, and is converted if the record's schema changes."""
 
     def __init__(self, memory: Memory, n_workers: int) -> None:
         self.n_steps = 0
         self.schema = Schema((), (), ())
         self._memory, self._n_workers = memory, n_workers
-        self._size = 0  # the bytes that the memory is known to have
+        self._size = 0  # the number of bytes that the memory is known to have
 
     def clear(self, schema: Schema, capacity: int) -> None:
-        """Start again from the top, with room for at least `capacity` steps."""
+        """Empty the slot, and reserve room for at least `capacity` steps."""
         self.n_steps = 0
         if schema is not self.schema or capacity > len(self._bytes):
             self._map(schema, max(capacity, self._size // step_dtype(schema).itemsize))
 
     def append(self, record: Record) -> None:
-        """Store the record's steps, but for those that it skips."""
+        """Store the record's steps, except those that it marks as skipped."""
         if record.schema is not self.schema:
             self._convert(record.schema)
         steps = record.bytes if record.kept is None else record.bytes.compress(record.kept)
@@ -49,8 +50,8 @@ class Slot:
 
     def _map(self, schema: Schema, capacity: int) -> None:
         size = slot_size(schema, capacity)
-        if size > max(self._size, _UNCHECKED):
-            # Every worker grows at once, and `get` needs room for the batch as well.
+        if size > max(self._size, _MEMORY_CHECK_THRESHOLD):
+            # All workers' slots grow together, and `get` needs room for the batch as well.
             require_memory(
                 (2 * size - self._size) * self._n_workers,
                 f"A batch of {capacity:,} steps per worker, with the agent's outputs,",
@@ -68,5 +69,5 @@ def read_slot(memory: Memory, schema: Schema, n_steps: int) -> Array:
 
 
 def slot_size(schema: Schema, n_steps: int) -> int:
-    """How many of a slot's bytes hold its steps."""
+    """The number of bytes that `n_steps` take in a slot."""
     return n_steps * step_dtype(schema).itemsize

@@ -1,4 +1,4 @@
-"""A worker, wherever it runs: an agent, some environments, and the memory that it shares."""
+"""A worker holds an agent, some environments and shared memory. Every back end runs this class."""
 
 import functools
 import itertools
@@ -17,47 +17,48 @@ from ..environments.single import SingleSimulator
 from ..environments.vector import VectorSimulator
 from ..weights.layout import WeightMemory
 from ..weights.user_modules import Sources
-from .calls import Outcome, outcome_of
+from .calls import Outcome, capture_outcome
 from .compiled_policy import CompiledPolicy, Paused
-from .global_rng import global_generators, set_global_generators
-from .messages import Call, Failure, NeedsGraph, Order, Ready, Reply, Request, Result, Setup
+from .global_rng import get_global_rng_states, set_global_rng_states
+from .messages import Call, Command, Failure, NeedsGraph, Ready, Reply, Request, Result, Setup
 from .multi_agent_rollout import GameRollout
 from .rollout import Rollout
 from .slot import Slot
 
 
 class Worker:
-    """Loads the weights that a request names, and plays it."""
+    """Loads the weights that each request specifies, and plays the request."""
 
     def __init__(
         self,
         setup: Setup,
         weights: Sequence[Memory],
         slots: Sequence[Memory],
-        own_generators: bool = True,
+        owns_global_rngs: bool = True,
     ) -> None:
         self.cancelled = -1  # requests up to this id are abandoned; any thread may set it
-        self._setup, self._own_generators = setup, own_generators
-        kind = VectorSimulator if setup.make_env.is_vector else SingleSimulator
-        self._simulator: Simulator = kind(len(setup.envs), setup.info_keys)
-        self._slots = [Slot(memory, setup.n_neighbours) for memory in slots]
+        self._setup, self._owns_global_rngs = setup, owns_global_rngs
+        simulator_class = VectorSimulator if setup.make_env.is_vector else SingleSimulator
+        self._simulator: Simulator = simulator_class(len(setup.envs), setup.info_keys)
+        self._slots = [Slot(memory, setup.n_local_workers) for memory in slots]
         self._weights = [WeightMemory(setup.weight_layout, memory) for memory in weights]
         self._policy_version = 0
         self._paused: NeedsGraph | None = None
 
     def start(self) -> Ready:
-        """Make this worker's environments, and put its agent on its device."""
+        """Create this worker's environments, and move its agent to its device."""
         setup = self._setup
         require_device(setup.device)
         make: Any = setup.make_env
-        if not make.is_vector:  # the first environment shows whether they are games
+        # The first environment shows whether they are multi-agent games.
+        if not make.is_vector:
             self._simulator.busy, made = 0, [make()]
             if isinstance(made[0], Game):
                 self._simulator = GameSimulator(len(setup.envs), setup.info_keys)
             make = itertools.chain(made, iter(make, None)).__next__
         simulator = self._simulator
         simulator.open(make, setup.seed)
-        setup.agent.to(setup.device)  # after the environments, which may fork
+        setup.agent.to(setup.device)  # only now, because creating an environment may fork
         self._rollout: Rollout | GameRollout
         if isinstance(simulator, GameSimulator):
             self._rollout = GameRollout(setup, simulator)
@@ -65,23 +66,23 @@ class Worker:
             self._rollout = Rollout(setup, simulator)
         return Ready(simulator.spaces, simulator.n_players, [])
 
-    def start_apart(self, sources: Sources) -> Ready:
-        """`start`, in a process other than the caller's."""
+    def start_in_worker_process(self, sources: Sources) -> Ready:
+        """Like `start`, but also checks that this process has imported the caller's code."""
         ready = self.start()
         sources.require_same_code()
         classes = {type(env) for env in _environments_in(self._simulator, set())}
-        names = {(kind.__module__, kind.__qualname__) for each in classes for kind in each.__mro__}
+        names = {(base.__module__, base.__qualname__) for cls in classes for base in cls.__mro__}
         return ready._replace(env_classes=sorted(names))
 
-    def answer(self, order: Order) -> Reply | NeedsGraph | Result:
-        """Play a request, or make a call."""
-        if isinstance(order, Call):
-            return Result(order.id, getattr(self, order.method)(*order.arguments))
-        return self.play(order)
+    def answer(self, command: Command) -> Reply | NeedsGraph | Result:
+        """Play a `Request`, or run a `Call`."""
+        if isinstance(command, Call):
+            return Result(command.id, getattr(self, command.method)(*command.arguments))
+        return self.play(command)
 
     @torch.inference_mode()
     def play(self, request: Request) -> Reply | NeedsGraph:
-        """Play `request` into the slot that it names, or pause in it until a graph comes."""
+        """Play `request` into its slot, or pause partway if a compiled graph is needed."""
         rollout, slot = self._rollout, self._slots[request.slot]
         if isinstance(rollout.policy, CompiledPolicy):
             if request.graph is not None:
@@ -100,38 +101,39 @@ class Worker:
             return self._paused
 
     def state_dict(self) -> dict[str, Any]:
-        """Where this worker's episodes and generators stand."""
-        generators = global_generators() if self._own_generators else None
+        """The state of this worker's episodes, environments and random number generators."""
+        generators = get_global_rng_states() if self._owns_global_rngs else None
         environments = self._simulator.save_environments()
         return self._rollout.state_dict() | {"generators": generators, "environments": environments}
 
     @torch.inference_mode()
     def load_state_dict(self, state: dict[str, Any]) -> str | None:
-        """Go on from `state`. Returns the reason, if its episodes have to start afresh instead."""
+        """Resume from `state`. If the episodes cannot be restored, return the reason."""
         problem = self._rollout.load_state_dict(state) if "schedule" in state else None
         self._simulator.load_environments(state["environments"])
-        if self._own_generators and state["generators"] is not None:
-            set_global_generators(state["generators"])  # last, since replaying may draw from them
+        if self._owns_global_rngs and state["generators"] is not None:
+            # This comes last, because replaying the episodes may draw random numbers.
+            set_global_rng_states(state["generators"])
         return problem
 
     @torch.inference_mode()
     def call(self, pickled: bytes) -> Outcome:
         """Call a method of each environment."""
-        return outcome_of(self._simulator.call, pickled)
+        return capture_outcome(self._simulator.call, pickled)
 
     @torch.inference_mode()
     def set_attr(self, pickled: bytes) -> Outcome:
         """Set an attribute of each environment."""
-        return outcome_of(
+        return capture_outcome(
             functools.partial(self._simulator.set_attr, self._rollout.record), pickled
         )
 
     def failure(self, error: BaseException) -> Failure:
-        """`error` in words, with the environment that was being called."""
+        """Describe `error`, naming the environment that was being called."""
         busy = self._simulator.busy
-        place = "" if busy is None else f" in environment {self._setup.envs[busy]}"
+        where = "" if busy is None else f" in environment {self._setup.envs[busy]}"
         summary = "".join(traceback.format_exception_only(error)).strip()
-        return Failure(f"failed{place}: {summary}\n\n{''.join(traceback.format_exception(error))}")
+        return Failure(f"failed{where}: {summary}\n\n{''.join(traceback.format_exception(error))}")
 
     def close(self) -> None:
         """Close the environments."""
@@ -143,15 +145,15 @@ class Worker:
             self._policy_version = request.policy_version
 
 
-def _environments_in(holder: Any, seen: set[int]) -> Iterator[Any]:
-    """The environments and the wrappers within `holder`: all that have a `step` method."""
-    for value in getattr(holder, "__dict__", {}).values():
-        for part in value if isinstance(value, list) else [value]:
+def _environments_in(container: Any, seen: set[int]) -> Iterator[Any]:
+    """The environments and wrappers nested in `container`: objects with `step` and `reset`."""
+    for value in getattr(container, "__dict__", {}).values():
+        for item in value if isinstance(value, list) else [value]:
             if (
-                hasattr(type(part), "step")
-                and hasattr(type(part), "reset")
-                and id(part) not in seen
+                hasattr(type(item), "step")
+                and hasattr(type(item), "reset")
+                and id(item) not in seen
             ):
-                seen.add(id(part))
-                yield part
-                yield from _environments_in(part, seen)
+                seen.add(id(item))
+                yield item
+                yield from _environments_in(item, seen)

@@ -2,7 +2,7 @@ import pytest
 
 from tests.helpers import eventually, nothing_left
 
-from .isolation import ways_out
+from .isolation import isolation_problems
 
 NODE = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 200 * 2**20}
 
@@ -10,7 +10,7 @@ NODE = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 200 * 2**20}
 @pytest.fixture(scope="session")
 def ray_nodes():
     """A real Ray with two nodes of one CPU, so that two workers are on different nodes."""
-    if reasons := ways_out():
+    if reasons := isolation_problems():
         pytest.fail(f"Not starting Ray, since {'; '.join(reasons)}. Run `make test-ray`.")
     import ray
     from ray.cluster_utils import Cluster
@@ -25,7 +25,7 @@ def ray_nodes():
 
 @pytest.fixture
 def cluster(ray_nodes):
-    """The same, for a test that fails if it leaves an actor behind."""
+    """The Ray cluster of `ray_nodes`. The test fails if it leaves an actor behind."""
     import ray
 
     yield ray_nodes
@@ -39,7 +39,7 @@ def mode(request):
 
 @pytest.fixture(params=["caller", "process", "thread", pytest.param("ray", marks=pytest.mark.ray)])
 def backend(request, mode):
-    """The arguments that choose a back end, for a test that fails if it leaves anything behind."""
+    """The arguments that choose a back end. The test fails if it leaves anything behind."""
     if request.param == "ray":
         request.getfixturevalue("cluster")
         yield {"backend": "ray"} | mode

@@ -1,4 +1,4 @@
-"""Whether this process is one in which tests may start Ray. `loopback.sh` makes such a one."""
+"""Checks that this process is isolated enough to start Ray, as it is under `loopback.sh`."""
 
 import os
 import socket
@@ -7,7 +7,7 @@ from pathlib import Path
 SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
-def ways_out():
+def isolation_problems():
     """The reasons not to start Ray here."""
     found = [f"{key} is not {v}" for key, v in SETTINGS.items() if os.environ.get(key) != v]
     found += [f"there is an interface {name}" for _, name in socket.if_nameindex() if name != "lo"]

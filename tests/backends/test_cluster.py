@@ -1,4 +1,4 @@
-"""What only Ray does, on a real cluster. `make test-ray` runs these."""
+"""Tests specific to the Ray back end, on a real cluster. `make test-ray` runs them."""
 
 import os
 
@@ -13,7 +13,7 @@ from .conftest import NODE
 pytestmark = pytest.mark.ray
 
 
-def test_a_lost_node_follows_max_restarts(cluster):
+def test_a_lost_node_counts_towards_max_restarts(cluster):
     def node(self):
         import ray
 
@@ -41,7 +41,7 @@ def test_a_lost_node_follows_max_restarts(cluster):
             batcher.collect(timeout=200)
 
 
-def test_a_worker_without_room_gives_a_warning_and_then_an_error(cluster, monkeypatch):
+def test_a_worker_without_resources_gives_a_warning_and_then_an_error(cluster, monkeypatch):
     monkeypatch.setattr(ray_backend, "PLACEMENT_WARNING", 0.5)
     monkeypatch.setattr(ray_backend, "PLACEMENT_LIMIT", 2.0)
     with (

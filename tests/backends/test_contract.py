@@ -31,7 +31,7 @@ RAY = pytest.param("ray", marks=pytest.mark.ray)
 workers = pytest.mark.parametrize("backend", ["process", "thread", RAY], indirect=True)
 
 
-def test_a_request_has_the_whole_weights_of_the_last_update_and_its_batch_stays(backend):
+def test_a_request_uses_the_last_update_in_full_and_its_batch_is_never_overwritten(backend):
     agent, expected, version = Versioned(500_000), [], 0
     with SegmentBatcher(
         agent, Counter, n_envs=3, n_timesteps=20, max_pending=3, **backend
@@ -66,11 +66,12 @@ def test_a_seed_gives_the_same_episodes_as_with_processes_whatever_the_timing(ba
 
     agent = Recurrent(2)
     ours, expected = play(seed=0, **backend), play(seed=0, backend="process", **mode)
-    assert ours == expected or "n_workers" in backend  # other batches round their floats otherwise
-    for one, other, stranger in zip(ours, expected, play(seed=1, n_workers=0), strict=True):
+    # With n_workers=0 the batch size differs, so floats are rounded differently.
+    assert ours == expected or "n_workers" in backend
+    for one, other, other_seed in zip(ours, expected, play(seed=1, n_workers=0), strict=True):
         for key in other:
             close(one[key], other[key])
-        assert not torch.isin(one["frame"][one.mask()], stranger["frame"]).any()
+        assert not torch.isin(one["frame"][one.mask()], other_seed["frame"]).any()
 
 
 def test_without_autoreset_finished_environments_leave(backend):
@@ -120,7 +121,7 @@ def test_each_worker_acts_with_its_own_copy_in_eval_mode_and_the_caller_is_left_
             output, state = super().forward(state, observation, agent_info)
             return output | {"calls": torch.full_like(output["action"], self.calls)}, state
 
-    def callers():
+    def caller_state():
         generators = torch.get_rng_state(), np.random.get_state()[1]
         return [
             *(state.tolist() for state in generators),
@@ -129,16 +130,16 @@ def test_each_worker_acts_with_its_own_copy_in_eval_mode_and_the_caller_is_left_
         ]
 
     agent = Introspective()
-    agent.cached = torch.ones(1, requires_grad=True) * 2  # which a plain deepcopy refuses
+    agent.cached = torch.ones(1, requires_grad=True) * 2  # a plain deepcopy raises on this
     torch.set_num_threads(2)
     try:
-        before = callers()
+        before = caller_state()
         with SegmentBatcher(agent, "CartPole-v1", n_envs=2, n_timesteps=3, **backend) as batcher:
             assert (
                 batcher.collect()["calls"].tolist()
                 == [[0, 0, 0] if backend["compile"] else [1, 2, 3]] * 2
             )
-        assert callers() == before
+        assert caller_state() == before
     finally:
         torch.set_num_threads(1)
     assert agent.training and agent.calls == 0
@@ -149,7 +150,7 @@ def test_each_worker_acts_with_its_own_copy_in_eval_mode_and_the_caller_is_left_
     [("process", 0, 4, 1), ("process", None, 4, 2), pytest.param("ray", 0, 2, 1, marks=RAY.marks)],
     indirect=["backend"],
 )
-def test_every_generator_differs_between_processes_and_episodes(backend, seed, n_envs, n_threads):
+def test_every_rng_differs_between_processes_and_episodes(backend, seed, n_envs, n_threads):
     def draws(self):
         sources = self.np_random.random(), np.random.rand(), random.random(), torch.rand(()).item()
         return np.array([*sources, torch.get_num_threads(), os.getpid()])
@@ -208,7 +209,7 @@ def test_close_abandons_pending_requests_and_closes_the_environments(backend, tm
     batcher = EpisodeBatcher(Does(), env, n_envs=3, max_pending=2, **backend)
     batcher.execute(3)
     batcher.execute(3)
-    del batcher  # which closes it, as `close` does
+    del batcher  # this closes it, as `close` does
     assert len(list(tmp_path.iterdir())) == 3
 
 
@@ -283,7 +284,7 @@ def test_lost_episodes_are_played_again_as_they_would_have_been(backend, tmp_pat
 
 
 @workers
-def test_lost_segments_start_anew_with_each_requests_own_weights(backend, tmp_path):
+def test_lost_segments_restart_with_each_requests_own_weights(backend, tmp_path):
     threads = backend["backend"] == "thread"
     agent = Versioned()
     makers = [fails_once(tmp_path / "flag", boom if threads else lambda: os._exit(1))]
@@ -294,7 +295,8 @@ def test_lost_segments_start_anew_with_each_requests_own_weights(backend, tmp_pa
             makers.clear()  # a replacement gets what the first worker got
         batcher.reset(env_info={"doomed": [0, 1]})
         batcher.update(agent.holding(1))
-        batches = [batcher.collect()]  # on Ray, a reply that is still under way dies with its actor
+        # Collect this batch first: on Ray, a reply that is still in transit is lost with its actor.
+        batches = [batcher.collect()]
         for version in (2, 3):
             batcher.update(agent.holding(version))
             batcher.execute()
@@ -324,7 +326,7 @@ def test_after_a_restart_without_autoreset_finished_rows_stay_finished(backend, 
     assert batch.info["env_index"].tolist() == [1] and batch["count"].tolist() == [[0, 1]]
 
 
-def test_a_new_batcher_plays_on_from_a_saved_state(backend):
+def test_a_new_batcher_resumes_from_a_saved_state(backend):
     agent, settings = Recurrent(), {"n_envs": 3, "n_timesteps": 30}
     with SegmentBatcher(agent, "CartPole-v1", **settings, **backend) as batcher:
         batcher.collect()

@@ -61,14 +61,14 @@ def test_a_process_killed_while_idle_is_reported(victim):
 @posix
 @pytest.mark.parametrize("how", ["sleeping", "holding the GIL", "stopped"])
 def test_a_stuck_worker_times_out_and_close_ends_it_with_its_simulator(how, tmp_path):
-    def stick(self, action):
+    def hang(self, action):
         if self.options["stuck"]:
             (tmp_path / "pid").write_text(str(subprocess.Popen(["sleep", "300"]).pid))
             if how == "stopped":
                 os.kill(os.getpid(), signal.SIGSTOP)
             time.sleep(300) if how == "sleeping" else sum(range(10**12))
 
-    with nothing_left(), EpisodeBatcher(Does(), counter(on_step=stick)) as batcher:
+    with nothing_left(), EpisodeBatcher(Does(), counter(on_step=hang)) as batcher:
         batcher.execute(2, env_info={"stuck": [0, 1]})
         assert eventually(lambda: (tmp_path / "pid").exists())
         with pytest.raises(TimeoutError, match=r"worker 1 \(environments 8-15"):
@@ -116,10 +116,8 @@ def test_an_interrupted_get_can_be_called_again_and_starts_new_episodes():
         with pytest.raises(KeyboardInterrupt):
             batcher.get()
         batch = batcher.get()
-    assert batch["frame"].tolist() == [[[2, 0], [2, 1]]] * 2 and batch["count"][0].tolist() == [
-        0,
-        1,
-    ]
+    assert batch["frame"].tolist() == [[[2, 0], [2, 1]]] * 2
+    assert batch["count"][0].tolist() == [0, 1]
 
 
 BUSY = """
@@ -167,7 +165,8 @@ def test_no_worker_outlives_the_parent(tmp_path, ending, fork):
         assert eventually(lambda: not alive(workers), 10)
         if "fork" in ending:
             os.killpg(parent.pid, signal.SIGKILL)
-    for file in set(Path("/dev/shm").glob("*")) - shm:  # OpenMP marks other processes there too
+    # OpenMP creates files there for unrelated processes too.
+    for file in set(Path("/dev/shm").glob("*")) - shm:
         assert file.name.startswith("__KMP") and not any(f"_{w.pid}_" in file.name for w in workers)
 
 
@@ -199,7 +198,7 @@ def test_ctrl_c_to_the_process_group_is_one_quiet_interrupt(tmp_path):
         assert parent.communicate(timeout=60) == ("[] tensor([3])\n", "")
 
 
-def test_a_segment_that_was_played_but_never_seen_is_not_gone_on_from(monkeypatch):
+def test_a_segment_that_was_played_but_never_returned_is_not_continued(monkeypatch):
     def interrupt():
         monkeypatch.undo()
         raise KeyboardInterrupt

@@ -1,4 +1,4 @@
-"""Worker processes have the user's modules as the caller has them, or refuse to start."""
+"""The user's modules in a worker process match the caller's, or the worker fails to start."""
 
 import importlib
 import os
@@ -110,7 +110,7 @@ def test_workers_get_the_callers_plain_values(modules):
         for expression in expressions:
             expected = world.World().evaluate(expression)
             assert batcher.call("evaluate", expression) == (expected,), expression
-        assert batcher.call("evaluate", "settings.engine()") == (7,)  # it has started its own
+        assert batcher.call("evaluate", "settings.engine()") == (7,)  # the worker started its own
 
 
 @pytest.mark.parametrize("change", ["settings.LEVELS[0] = 2", "settings.MIXED['size'] = 2"])
@@ -121,7 +121,7 @@ def test_a_later_batcher_sees_a_change_in_place(modules, change):
         assert batcher.call("evaluate", change.removesuffix(" = 2")) == (2,)
 
 
-def test_a_replacement_gets_the_values_of_the_start(modules):
+def test_a_replacement_worker_gets_the_original_values(modules):
     modules.settings.GRAVITY = 3
     with batcher_of(modules.world.World, max_restarts=1) as batcher:
         modules.settings.GRAVITY = 4
@@ -136,7 +136,7 @@ def edit(module, old, new):
         file.seek(0), file.write(text), file.truncate()
 
 
-OTHER_CODE = {
+CODE_CHANGES = {
     "edit(world, '* 1.0', '* 25.0')": "World.step",
     "edit(world, 'return 0.0', 'return 5.0')": "World.bonus",
     "edit(world, 'LIMIT = 1', 'def frame(self): return np.ones(2)')": "World",
@@ -148,10 +148,10 @@ OTHER_CODE = {
 }
 
 
-@pytest.mark.parametrize("change", OTHER_CODE)
-def test_other_code_is_refused(modules, change):
+@pytest.mark.parametrize("change", CODE_CHANGES)
+def test_code_that_differs_raises(modules, change):
     exec(change, vars(modules) | {"edit": edit, "np": np})
-    with pytest.raises(WorkerError, match=f"this program: {OTHER_CODE[change]} differs"):
+    with pytest.raises(WorkerError, match=f"this program: {CODE_CHANGES[change]} differs"):
         batcher_of(modules.world.World)
 
 

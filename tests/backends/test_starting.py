@@ -1,4 +1,4 @@
-"""Where batchers are made: scripts, notebooks, threads, and each platform's way of starting."""
+"""Starting workers from scripts, notebooks and threads, and with each platform's method."""
 
 import gc
 import importlib.util
@@ -19,7 +19,7 @@ from batchers.backends.process import launching
 from tests.helpers import Counter, Does, Versioned, linux, nothing_left, output_of, pids, posix
 
 
-def test_a_script_without_a_guard_with_its_own_ids_threads_and_start_method(tmp_path):
+def test_a_script_with_no_main_guard_and_its_own_env_ids_threads_and_start_method(tmp_path):
     code = """
         import multiprocessing, socket
         multiprocessing.set_start_method("spawn")
@@ -67,7 +67,9 @@ def test_a_module_loaded_from_a_path_by_a_thread_that_then_ends(tmp_path, monkey
 
 @linux
 @pytest.mark.course
-def test_open_batchers_share_a_fork_server_but_not_their_surroundings(tmp_path, monkeypatch):
+def test_open_batchers_share_a_fork_server_but_not_variables_directory_or_path(
+    tmp_path, monkeypatch
+):
     def env():
         import beside
 
@@ -106,7 +108,7 @@ def test_a_worker_collects_its_garbage_and_does_not_push_the_caller_off_its_core
 
 @posix
 @pytest.mark.course
-def test_the_way_of_macos_an_interpreter_per_worker_and_a_temporary_file(monkeypatch):
+def test_the_macos_method_with_an_interpreter_per_worker_and_a_temporary_file(monkeypatch):
     monkeypatch.setattr(launching, "FORK", False)
     for name in ("memfd_create", "posix_fallocate"):
         monkeypatch.delattr(os, name, raising=False)

@@ -1,4 +1,4 @@
-"""What only threads do."""
+"""Tests specific to the thread back end."""
 
 import threading
 

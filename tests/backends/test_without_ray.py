@@ -1,4 +1,4 @@
-"""The Ray back end against a stand-in for Ray. No test here imports the real one."""
+"""Tests the Ray back end against a fake Ray. No test here imports the real one."""
 
 import importlib
 import pickle
@@ -33,7 +33,7 @@ class Ref:
 
 
 class Handle:
-    """An actor whose calls run at once, unless `error` is an exception, or "never"."""
+    """An actor whose calls run at once. If `error` is set they raise it, or hang for "never"."""
 
     def __init__(self, actor, error):
         self.actor, self.error = actor, error
@@ -51,7 +51,7 @@ class Handle:
 
 class FakeRay:
     def __init__(self):
-        self.address, self.fate, self.gpus = "somewhere", None, 0
+        self.address, self.actor_error, self.gpus = "somewhere", None, 0
         self.stored, self.actors = [], []
 
     def is_initialized(self):
@@ -67,7 +67,7 @@ class FakeRay:
 
     def remote(self, **options):
         def make(kind):
-            self.actors.append(Handle(kind(), self.fate))
+            self.actors.append(Handle(kind(), self.actor_error))
             return self.actors[-1]
 
         self.options = options
@@ -96,7 +96,7 @@ def episodes(agent=None, env=Counter, **settings):
     return EpisodeBatcher(agent or Does(), env, backend="ray", **settings)
 
 
-def test_without_the_extra(monkeypatch):
+def test_the_error_when_ray_is_not_installed(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ModuleNotFoundError, match="pip install ray"):
         episodes()
@@ -147,8 +147,8 @@ def test_a_module_that_the_nodes_lack_is_sent_along(ray, tmp_path, monkeypatch):
         assert batcher.collect(2).lengths.tolist() == [3, 3]
 
 
-def test_workers_without_room_are_not_waited_for_without_end(ray, monkeypatch):
-    ray.fate = "never"
+def test_workers_without_resources_are_not_waited_for_forever(ray, monkeypatch):
+    ray.actor_error = "never"
     monkeypatch.setattr(cluster, "PLACEMENT_WARNING", -1)
     monkeypatch.setattr(cluster, "PLACEMENT_LIMIT", -1)
     with (
@@ -159,7 +159,7 @@ def test_workers_without_room_are_not_waited_for_without_end(ray, monkeypatch):
 
 
 def test_workers_on_cuda_ask_for_a_share_of_a_gpu(ray):
-    ray.fate = RuntimeError("not run")
+    ray.actor_error = RuntimeError("not run")
     with pytest.raises(ValueError, match="has no GPU"):
         episodes(device="cuda")
     ray.gpus = 2
@@ -187,14 +187,14 @@ def test_an_ids_code_is_sent_to_a_node_that_cannot_import_it(tmp_path, monkeypat
     with monkeypatch.context() as patch:
         patch.syspath_prepend(tmp_path)
         maker = EnvMaker("only_here:OnlyHere-v0", None)
-        by_name, by_value = (pickling._dumps(maker, elsewhere) for elsewhere in (False, True))
+        by_name, by_value = (pickling._dumps(maker, remote) for remote in (False, True))
     del sys.modules["only_here"]
-    with pytest.raises(ImportError):  # which has the actor try the other
+    with pytest.raises(ImportError):  # the actor then tries the second pickle
         pickle.loads(by_name)
     assert pickle.loads(by_value)().unwrapped.mark == 7
 
 
-def test_answers_are_handed_over_in_the_order_they_were_asked_for():
+def test_the_inbox_returns_answers_in_request_order():
     inbox = Inbox()
     first, second = inbox.expect(0), inbox.expect(0)
     second("small")
@@ -203,14 +203,14 @@ def test_answers_are_handed_over_in_the_order_they_were_asked_for():
     assert [inbox.take(*inbox.wait([0], 0)) for _ in range(2)] == ["large", "small"]
 
 
-def test_the_ray_tests_refuse_to_run_with_any_way_out(tmp_path, monkeypatch):
+def test_the_ray_tests_refuse_to_run_unless_fully_isolated(tmp_path, monkeypatch):
     home = dict.fromkeys(["HOME", "USERPROFILE", "RAY_TMPDIR"], str(tmp_path))
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     for key, value in (isolation.SETTINGS | home).items():
         monkeypatch.setenv(key, value)
     monkeypatch.setattr(socket, "if_nameindex", lambda: [(1, "lo")])
-    counts = [len(isolation.ways_out())]
-    for spoil in (
+    counts = [len(isolation.isolation_problems())]
+    for break_isolation in (
         lambda: monkeypatch.setattr(socket, "if_nameindex", lambda: [(1, "lo"), (2, "eth0")]),
         lambda: monkeypatch.setenv("RAY_ADDRESS", "auto"),
         lambda: monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1"),
@@ -218,6 +218,6 @@ def test_the_ray_tests_refuse_to_run_with_any_way_out(tmp_path, monkeypatch):
         lambda: monkeypatch.delenv("RAY_TMPDIR"),
         (tmp_path / "ray_bootstrap_config.yaml").unlink,
     ):
-        spoil()
-        counts.append(len(isolation.ways_out()))
+        break_isolation()
+        counts.append(len(isolation.isolation_problems()))
     assert counts == list(range(7))

@@ -1,4 +1,4 @@
-"""The plainest collector: one environment, one step at a time, and a dict per step."""
+"""The simplest possible collector: one environment, one step at a time, and a dict per step."""
 
 import copy
 
@@ -48,7 +48,7 @@ class Player:
         }
 
     def step(self, agent, agent_info):
-        """The step's keys, and the state before it."""
+        """Take a step. Returns its values by key, and the agent's state before it."""
         if self.state is None:
             self.state = agent.initial_state(agent_info, 1)
         before, seen = copy.deepcopy(self.state), self.observation

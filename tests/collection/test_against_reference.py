@@ -35,7 +35,7 @@ SPACES = st.recursive(
 
 
 class Random(gym.Env):
-    """Its seed decides its frames and endings. It reveals that seed, and pays for the action."""
+    """Its seed determines its frames and endings, and is in its info. Rewards depend on actions."""
 
     def __init__(self, observation_space, action_space):
         self.observation_space = copy.deepcopy(observation_space)
@@ -67,7 +67,7 @@ class Random(gym.Env):
 
 
 class Exact(Agent):
-    """Acts on its weight, state and inputs with whole numbers, and then spoils those inputs."""
+    """Computes with integers from its weight, state and inputs, and then zeroes those inputs."""
 
     def __init__(self, action_space):
         super().__init__()
@@ -145,7 +145,7 @@ def check_segments(data, make, agent, n_envs, **common):
         if new:
             current["skill"] = per_row(data, n_envs, [0, 1, 2])
         if not batcher.n_running:
-            batcher.n_running = 1  # ask anyway, as one may before the last batch has been seen
+            batcher.n_running = 1  # request anyway, as a user may before receiving the last batch
         batcher.execute({"skill": current["skill"]} if new else None)
         return reset, current["skill"], current["longest"]
 
@@ -167,8 +167,8 @@ def check_segments(data, make, agent, n_envs, **common):
         assert batch.info["agent_info/skill"].tolist() == [skills[i] for i in rows]
         assert batcher.n_running == sum(autoreset or not player.done for player in players)
 
-    own = {"n_timesteps": n_timesteps, "autoreset": autoreset}
-    with SegmentBatcher(agent, make, n_envs=n_envs, **own, **common) as batcher:
+    segment_settings = {"n_timesteps": n_timesteps, "autoreset": autoreset}
+    with SegmentBatcher(agent, make, n_envs=n_envs, **segment_settings, **common) as batcher:
         play_out(data, batcher, agent, common["max_pending"], execute, verify)
 
 

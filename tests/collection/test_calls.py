@@ -1,4 +1,4 @@
-"""Each call of the two batchers, and what it refuses."""
+"""The methods of the two batchers, and the errors that they raise."""
 
 import gymnasium as gym
 import numpy as np
@@ -47,7 +47,7 @@ def test_every_key_of_a_segment_by_hand(terminates):
     assert first["_reward"].dtype == first["_episode_return"].dtype == torch.float32
 
 
-def test_agent_info_holds_from_a_requests_first_step_and_env_info_at_every_reset():
+def test_agent_info_applies_from_a_requests_first_step_and_env_info_at_every_reset():
     with segments(Counting()) as batcher:
         given = torch.tensor([10.0, 20, 30])
         batcher.reset({"start": given}, {"length": 2})
@@ -98,7 +98,7 @@ def test_env_info_arrives_exactly():
     assert seen[0]["rate"] == 0.1 and seen[0]["goal"].tolist() == [1, 2]
 
 
-def test_reexecute_gives_new_episodes_unless_seeds_were_named():
+def test_reexecute_gives_new_episodes_unless_seeds_were_given():
     with episodes(Recurrent(), "CartPole-v1", seed=0) as batcher:
         first = batcher.collect(3, {"tag": [1, 2, 3]})
         batcher.reexecute()
@@ -168,7 +168,7 @@ def test_a_bad_call_loses_nothing(call, message):
     assert not batch["ends"].any() and batch.info["policy_version"] == 0
 
 
-def test_calls_out_of_turn():
+def test_calls_in_the_wrong_order_raise():
     with segments() as batcher:
         batcher.execute()
         for call in (batcher.execute, batcher.collect, batcher.reset):

@@ -22,7 +22,7 @@ def test_get_copies_images_into_the_batch_and_nowhere_else(whole_episodes):
         batcher = SegmentBatcher(Does(), env, n_envs=2, n_timesteps=50, n_workers=0)
         request = ()
     with batcher:
-        batcher.collect(*request)  # the slot has its size now
+        batcher.collect(*request)  # this grows the slot to its final size
         tracemalloc.start()
         batch = batcher.collect(*request)
         peak = tracemalloc.get_traced_memory()[1]
@@ -64,7 +64,7 @@ def hooked():
 @pytest.mark.parametrize(
     ("make", "ends"), [(Replacing, [3, 3]), (Overriding, [6, 6]), (hooked, [-3, 3])]
 )
-def test_weights_arrive_as_load_state_dict_would_bring_them(make, ends):
+def test_weights_are_loaded_as_load_state_dict_would_load_them(make, ends):
     agent = make()
     with SegmentBatcher(agent, Counter, n_envs=1, n_timesteps=1, n_workers=0) as batcher:
         batcher.collect()

@@ -37,7 +37,7 @@ def test_a_bad_device_is_refused_before_any_worker_starts(device, message):
 @pytest.mark.parametrize(
     ("env", "n_workers"), [("CartPole-v1", 0), (NATIVE, 0), ("CartPole-v1", 2)]
 )
-def test_a_gpu_plays_the_episodes_of_the_cpu(env, n_workers):
+def test_a_gpu_plays_the_same_episodes_as_the_cpu(env, n_workers):
     def play(device):
         settings = {"n_envs": 3, "n_workers": n_workers, "seed": 0, "device": device}
         with EpisodeBatcher(Recurrent(), env, **settings) as batcher:
@@ -64,8 +64,8 @@ def test_every_trainer_learns_on_a_gpu_and_its_run_opens_anywhere(
 
 
 @gpu
-def test_all_that_an_agent_is_given_is_on_its_device():
-    class Checking(Counting):  # whose initial state is made on the CPU
+def test_every_input_of_an_agent_is_on_its_device():
+    class Checking(Counting):  # Counting creates its initial state on the CPU
         def forward(self, *inputs):
             noise = rand(inputs[1].n_elems()), randn(inputs[1].n_elems())
             assert all(t.is_cuda for t in (*noise, *(t for part in inputs for t in part.values())))
@@ -93,7 +93,7 @@ def test_cpu_workers_take_gpu_weights_and_open_no_context():
 
 
 @gpu
-def test_the_seed_decides_each_workers_gpu_generator():
+def test_the_seed_determines_each_workers_gpu_rng():
     def play():
         agent = Does(lambda *_: {"noise": torch.rand(1, device="cuda")})
         with SegmentBatcher(agent, Counter, n_envs=2, n_timesteps=2, seed=0, device="cuda") as b:

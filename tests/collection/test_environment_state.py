@@ -1,4 +1,4 @@
-"""What environments and wrappers carry from one episode to the next is saved, or refused."""
+"""State that environments and wrappers keep across episodes is saved, or saving raises."""
 
 import collections
 import random
@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from batchers import EpisodeBatcher, SegmentBatcher, VectorEnvs
-from batchers.collection.state_format import packed, unpacked
+from batchers.collection.state_format import pack_state, unpack_state
 from batchers.data.encoding import decode, encode
 from batchers.worker import history
-from tests.collection.test_state import relay, through_a_file
+from tests.collection.test_state import resumed_and_uninterrupted, save_and_load
 from tests.helpers import ROOT, Counter, Does, counter, linux
 
 pytestmark = pytest.mark.filterwarnings("error:The batcher goes on")
@@ -63,12 +63,12 @@ def saved(env, n_batches=2, **settings):
     with segments(env, **settings) as batcher:
         for _ in range(n_batches):
             batcher.collect()
-        return through_a_file(batcher.state_dict())
+        return save_and_load(batcher.state_dict())
 
 
 @pytest.mark.parametrize("workers", [{}, {"n_workers": 2, "backend": "thread"}])
-def test_wrappers_with_state_go_on_with_the_same_bits(workers):
-    found, expected = relay(lambda: segments(stacked, **workers))
+def test_wrappers_with_state_resume_bit_for_bit(workers):
+    found, expected = resumed_and_uninterrupted(lambda: segments(stacked, **workers))
     assert found == expected
 
 
@@ -78,7 +78,7 @@ def test_an_episode_batcher_saves_them_too():
         EpisodeBatcher(Does(), stacked, n_envs=2, n_workers=0) as second,
     ):
         first.collect(3)
-        second.load_state_dict(through_a_file(first.state_dict()))
+        second.load_state_dict(save_and_load(first.state_dict()))
         assert first.collect(3) == second.collect(3)
 
 
@@ -105,16 +105,18 @@ class Walk(Counter):
 def test_an_environment_that_saves_all_of_itself_needs_no_replay(limit, monkeypatch):
     monkeypatch.setattr(history, "_LIMIT", limit)
     saved(Walk, 0)
-    found, expected = relay(lambda: segments(lambda: Walk(99), max_episode_steps=9))
+    found, expected = resumed_and_uninterrupted(
+        lambda: segments(lambda: Walk(99), max_episode_steps=9)
+    )
     assert found == expected
 
 
-def hidden_goal(draw, pays):
+def hidden_goal(draw, reward_scale):
     def step(self, action):
         self.t += 1
         return (
             np.zeros(2),
-            self.goal * pays(self.t),
+            self.goal * reward_scale(self.t),
             False,
             False,
             {"goal": self.goal * (self.t == 2)},
@@ -155,7 +157,7 @@ def test_an_environment_that_seeds_the_global_generator_is_replayed():
         self.goal = np.random.rand()
 
     env = counter(5, on_reset=on_reset, frame=lambda self: np.full(2, self.goal))
-    found, expected = relay(lambda: segments(env))
+    found, expected = resumed_and_uninterrupted(lambda: segments(env))
     assert found == expected
 
 
@@ -176,7 +178,7 @@ def test_the_state_is_restored_even_if_the_episodes_are_not(env, later):
     with segments(env) as first, segments(env, **later) as second:
         first.collect(), first.collect()
         with pytest.warns(RuntimeWarning, match=NEW_EPISODES):
-            second.load_state_dict(through_a_file(first.state_dict()))
+            second.load_state_dict(save_and_load(first.state_dict()))
         first.reset()
         assert first.get_attr("counts") == second.get_attr("counts")
         statistics = [[vars(rms) for rms in b.get_attr("return_rms")] for b in (first, second)]
@@ -206,7 +208,7 @@ def test_vector_environments_keep_their_statistics(env):
     with segments(env) as first, segments(env) as second:
         first.collect(), first.collect()
         with pytest.warns(RuntimeWarning, match=NEW_EPISODES):
-            second.load_state_dict(through_a_file(first.state_dict()))
+            second.load_state_dict(save_and_load(first.state_dict()))
         first.reset()
         keys = ("frame", "_reward")
         assert first.collect().step(0).select(keys) == second.collect().step(0).select(keys)
@@ -242,11 +244,11 @@ def test_attributes_are_saved_as_the_environment_has_left_them():
         batcher.set_attr("tasks", [collections.deque(range(99))] * 2)
         batcher.set_attr("budget", 50)
 
-    found, expected = relay(lambda: segments(Tasks), prepare=prepare)
+    found, expected = resumed_and_uninterrupted(lambda: segments(Tasks), prepare=prepare)
     assert found == expected and found[0]["frame"][:, 0, 0].tolist() == [98, 98]
 
 
-def test_going_back_undoes_a_later_set_attr():
+def test_loading_an_earlier_state_undoes_a_later_set_attr():
     with segments("CartPole-v1") as batcher:
         batcher.collect()
         state, expected = batcher.state_dict(), batcher.collect()
@@ -285,7 +287,7 @@ def test_what_cannot_be_saved_is_refused_by_name(env, value, message):
 
 
 def test_a_state_with_no_wrapper_to_load_it_is_refused():
-    with segments(cartpole) as batcher, pytest.raises(ValueError, match="that of a NormalizeRew"):
+    with segments(cartpole) as batcher, pytest.raises(ValueError, match="state of a NormalizeRew"):
         batcher.load_state_dict(saved(lambda: NormalizeReward(cartpole())))
 
 
@@ -299,7 +301,7 @@ def test_a_vector_wrappers_own_state_needs_the_same_workers():
         batcher.load_state_dict(saved(env))
 
 
-def test_the_stored_sample_of_version_2_plays_on():
+def test_the_stored_sample_of_version_2_resumes():
     state = torch.load(ROOT / "tests/samples/batcher-v2.pt", weights_only=True)
     with segments(lambda: NormalizeReward(Bonus(Shows(5))), info_keys=["t?"]) as batcher:
         batcher.load_state_dict(state)
@@ -308,12 +310,12 @@ def test_the_stored_sample_of_version_2_plays_on():
         assert batcher.collect()["frame"][0, :2].tolist() == [[2, 4, 4], [2, 0, 4]]
 
 
-def test_a_stored_sample_of_version_1_plays_on_and_saves_again():
+def test_a_stored_sample_of_version_1_resumes_and_saves_again():
     state = torch.load(ROOT / "tests/samples/batcher-v1-attributes.pt", weights_only=True)
     with segments(lambda: Opaque(Shows(5)), info_keys=["t?", "text?"]) as batcher:
         with pytest.warns(RuntimeWarning, match=NEW_EPISODES):  # the bonus changes the rewards
             batcher.load_state_dict(state)
-        batcher.load_state_dict(through_a_file(batcher.state_dict()))
+        batcher.load_state_dict(save_and_load(batcher.state_dict()))
         assert batcher.state_dict()["format_version"] == 2
     with segments(lambda: Shows(5), info_keys=["t?", "text?"]) as batcher:
         batcher.load_state_dict(state)
@@ -350,8 +352,10 @@ VALUES = st.recursive(
 
 
 def stored(value):
-    state = packed({"workers": [], "settings": {"info_keys": []}, "value": encode(value, "value")})
-    return decode(unpacked(through_a_file(state), {"info_keys": []})["value"])
+    state = pack_state(
+        {"workers": [], "settings": {"info_keys": []}, "value": encode(value, "value")}
+    )
+    return decode(unpack_state(save_and_load(state), {"info_keys": []})["value"])
 
 
 @settings(max_examples=30)

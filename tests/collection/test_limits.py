@@ -7,18 +7,18 @@ from batchers._utils import memory
 from batchers.collection import batcher as batcher_module
 from tests.helpers import Counter, Does, counter, linux, nothing_left, output_of, pids
 
-REFUSAL = r"needs [\d,]+ bytes, but {} bytes are free\. .*"
+MEMORY_ERROR = r"needs [\d,]+ bytes, but {} bytes are free\. .*"
 
 
-def free(monkeypatch, size):
+def set_free_memory(monkeypatch, size):
     monkeypatch.setattr(memory, "free_memory", lambda: size)
 
 
 def test_a_request_too_large_is_refused_at_once(monkeypatch):
-    free(monkeypatch, 10**6)
+    set_free_memory(monkeypatch, 10**6)
     with (
         nothing_left(),
-        pytest.raises(MemoryError, match=REFUSAL.format("1,000,000") + "n_timesteps"),
+        pytest.raises(MemoryError, match=MEMORY_ERROR.format("1,000,000") + "n_timesteps"),
     ):
         SegmentBatcher(Does(), Counter, n_envs=10, n_timesteps=10**4)
     with pytest.raises(MemoryError, match="fewer environments"):
@@ -31,14 +31,14 @@ def test_a_request_too_large_is_refused_at_once(monkeypatch):
 
 def test_large_outputs_count_too():
     agent = Does(lambda *_: {"huge": torch.zeros(1, 1).expand(1, 10**8)})
-    with pytest.raises(WorkerError, match=REFUSAL.format(".*") + "output less"):
+    with pytest.raises(WorkerError, match=MEMORY_ERROR.format(".*") + "output less"):
         SegmentBatcher(agent, Counter, n_envs=1, n_timesteps=10**5).collect()
 
 
 def test_a_batch_whose_padding_does_not_fit_is_kept(monkeypatch):
     with EpisodeBatcher(Does(), Counter, n_workers=0) as batcher:
         batcher.execute(1000, env_info={"length": [2000] + [1] * 999})
-        free(monkeypatch, 10**7)
+        set_free_memory(monkeypatch, 10**7)
         with pytest.raises(MemoryError, match="padded to 2,000 steps"):
             batcher.get()
         monkeypatch.undo()
@@ -98,7 +98,7 @@ def test_an_episode_that_never_ends_reaches_the_limit(monkeypatch):
         assert batcher.collect(1).lengths == 900
 
 
-def test_memory_is_flat_over_100_000_episodes_and_then_one_without_end():
+def test_memory_is_flat_over_100_000_episodes_and_then_an_endless_one():
     with SegmentBatcher(Does(), Counter, n_envs=20, n_timesteps=100) as batcher:
         processes = [psutil.Process(), *map(psutil.Process, pids(batcher))]
 

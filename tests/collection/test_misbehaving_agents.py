@@ -70,7 +70,7 @@ def collect(agent, env=Counter, n_timesteps=2, **settings):
         ),
     ],
 )
-def test_the_error_names_the_key_what_came_and_what_was_expected(agent, message):
+def test_the_error_names_the_key_the_value_and_what_was_expected(agent, message):
     with pytest.raises((ValueError, TypeError, NotImplementedError), match=message):
         collect(agent)
 
@@ -108,7 +108,7 @@ def test_what_cannot_be_pickled_is_named():
 
 
 def test_an_agent_may_keep_its_inputs_and_edit_its_initial_state():
-    class Hoarder(Counting):
+    class KeepsInputs(Counting):
         start = torch.zeros(2)
 
         def initial_state(self, agent_info, n):
@@ -119,6 +119,6 @@ def test_an_agent_may_keep_its_inputs_and_edit_its_initial_state():
             output = {"action": ZEROS, **state}
             return output, {"count": state["count"], "previous": observation["frame"]}
 
-    batch = collect(Hoarder(), n_timesteps=5)
+    batch = collect(KeepsInputs(), n_timesteps=5)
     assert batch["count"][0].tolist() == [1, 2, 3, 1, 2]
     assert batch["previous"][0].tolist() == [[0, 0], [1, 0], [1, 1], [0, 0], [2, 0]]

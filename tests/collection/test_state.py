@@ -1,4 +1,4 @@
-"""A batcher that loads another's `state_dict` plays on with the same bits."""
+"""A batcher that loads another's `state_dict` continues bit for bit."""
 
 import io
 import random
@@ -18,22 +18,25 @@ pytestmark = pytest.mark.filterwarnings("error:The batcher goes on")
 TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"
 
 
-def through_a_file(state):
+def save_and_load(state):
     torch.save(state, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
-def relay(make, n_legs=3, prepare=lambda batcher: None):
-    """Two batches from each of several batchers that hand their state on, and one's all along."""
+def resumed_and_uninterrupted(make, n_batchers=3, prepare=lambda batcher: None):
+    """The batches of a chain of batchers that resume from each other, and of a single batcher.
+
+    Each batcher in the chain collects two batches.
+    """
     with make() as batcher:
         prepare(batcher)
-        expected = [batcher.collect() for _ in range(2 * n_legs)]
+        expected = [batcher.collect() for _ in range(2 * n_batchers)]
     found, state = [], None
-    for _ in range(n_legs):
+    for _ in range(n_batchers):
         with make() as batcher:
             batcher.load_state_dict(state) if state else prepare(batcher)
             found += [batcher.collect(), batcher.collect()]
-            state = through_a_file(batcher.state_dict())
+            state = save_and_load(batcher.state_dict())
     return found, expected
 
 
@@ -68,7 +71,7 @@ def test_real_simulators(needs, env, settings, elsewhere):
     pytest.importorskip(needs)
     agent = ActorCritic(*env_spaces(env), hidden_size=8, cell="lstm")
     settings = {"n_envs": 3, "n_timesteps": 12, "n_workers": 0, "seed": 0} | settings
-    found, expected = relay(lambda: SegmentBatcher(agent, env, **settings))
+    found, expected = resumed_and_uninterrupted(lambda: SegmentBatcher(agent, env, **settings))
     assert found == expected and sum(batch["_done"].sum() for batch in found) > 0
 
 
@@ -89,7 +92,7 @@ def test_a_seeded_episode_does_not_depend_on_the_one_before_it(needs, env):
     assert play(1) == play(6)
 
 
-def test_an_episode_in_a_used_box2d_world_is_not_taken_for_restored():
+def test_an_episode_in_a_reused_box2d_world_does_not_count_as_restored():
     pytest.importorskip("Box2D")
     agent = Does(lambda observation, _: {"action": torch.ones(1, 4)})
     settings = {"n_envs": 1, "n_timesteps": 4, "n_workers": 0, "max_episode_steps": 6}
@@ -107,26 +110,28 @@ def test_options_agent_info_and_finished_rows_carry_over():
         batcher.reset({"start": [10.0, 20.0, 30.0]}, {"length": [3, 99, 7]})
 
     settings = {"n_envs": 3, "n_timesteps": 2, "autoreset": False, "n_workers": 0, "seed": 0}
-    found, expected = relay(
+    found, expected = resumed_and_uninterrupted(
         lambda: SegmentBatcher(Counting(), Counter, **settings), prepare=prepare
     )
     assert found == expected and found[-1]["count"].tolist() == [[30, 31]]
 
 
-def test_the_global_generators_of_a_worker_carry_over():
+def test_the_global_rngs_of_a_worker_carry_over():
     def draws(observation, _):
         return {"draws": (torch.rand(1) + np.random.rand() + random.random()).expand(1)}
 
     settings = {"n_envs": 2, "n_timesteps": 3, "seed": 0}
-    found, expected = relay(lambda: SegmentBatcher(Does(draws), "CartPole-v1", **settings), 2)
+    found, expected = resumed_and_uninterrupted(
+        lambda: SegmentBatcher(Does(draws), "CartPole-v1", **settings), 2
+    )
     assert found == expected
 
 
-def test_an_episode_batcher_goes_on_with_its_seeds_and_its_last_request():
+def test_an_episode_batcher_resumes_its_seeds_and_its_last_request():
     agent = Recurrent()
     with EpisodeBatcher(agent, "CartPole-v1", n_workers=0, seed=0) as batcher:
         batcher.collect(3, {"x": 1.5})
-        state = through_a_file(batcher.state_dict())
+        state = save_and_load(batcher.state_dict())
         batcher.reexecute()
         expected = batcher.get()
     with EpisodeBatcher(agent, "CartPole-v1", n_workers=0) as batcher:
@@ -141,10 +146,10 @@ def test_an_info_key_may_become_optional_or_required(before, after):
         env = counter(info=lambda self: {"k": 7} if self.t == 2 else {})
         return SegmentBatcher(Does(), env, n_envs=2, n_timesteps=2, n_workers=0, info_keys=[key])
 
-    with make(before) as first, make(after) as second, make(after) as unbroken:
-        first.collect(), unbroken.collect()
-        second.load_state_dict(through_a_file(first.state_dict()))
-        assert second.collect()[after].equal(unbroken.collect()[after])
+    with make(before) as first, make(after) as second, make(after) as uninterrupted:
+        first.collect(), uninterrupted.collect()
+        second.load_state_dict(save_and_load(first.state_dict()))
+        assert second.collect()[after].equal(uninterrupted.collect()[after])
 
 
 def test_a_batcher_can_go_back_to_its_own_earlier_state():
@@ -166,13 +171,13 @@ def test_a_batcher_can_go_back_to_its_own_earlier_state():
         ("CartPole-v1", {"n_workers": 2}, "has 2 workers, and was saved with 1"),
     ],
 )
-def test_what_cannot_be_restored_warns_and_starts_anew(env, later, message, monkeypatch):
+def test_episodes_that_cannot_be_restored_warn_and_are_reset(env, later, message, monkeypatch):
     monkeypatch.setattr(history, "_LIMIT", 1000 if message == "too long" else 2**25)
     settings = {"n_envs": 2, "n_timesteps": 1, "n_workers": 0}
     with SegmentBatcher(Does(), env, **settings) as batcher:
         for _ in range(4):
             batcher.collect()
-        state = through_a_file(batcher.state_dict())
+        state = save_and_load(batcher.state_dict())
     with SegmentBatcher(Does(), env, **settings | later) as batcher:
         with pytest.warns(RuntimeWarning, match=message):
             batcher.load_state_dict(state)
@@ -204,7 +209,7 @@ def test_a_state_that_does_not_fit_is_refused_and_nothing_is_lost():
         assert batcher.collect()["frame"].tolist() == [[[1, 1]]] * 2
 
 
-def test_the_stored_sample_plays_on():
+def test_the_stored_sample_resumes():
     state = torch.load(ROOT / "tests/samples/batcher-v1.pt", weights_only=True)
     with SegmentBatcher(
         Counting(), "CartPole-v1", n_envs=2, n_timesteps=13, n_workers=0

@@ -58,7 +58,7 @@ FLOATS = [
     *each("x.@@(1)", "softmax log_softmax logsumexp"),
     *each(
         "x.abs().@@(1)", "sum mean cumsum nansum"
-    ),  # the order of a sum is rounding, if it cancels
+    ),  # where terms cancel, the order of a sum changes its rounding
     *each("z.@@(1)", "std var cumprod logcumsumexp"),
     *each("far.@@(1)", "std softmax log_softmax logsumexp"),
     *each("F.@@(z, z.flip(1), reduction='none')", "mse_loss smooth_l1_loss huber_loss"),
@@ -133,7 +133,7 @@ def edge_values(dtype):
 
 
 def inputs(dtype):
-    """Every pair of edge values comes once in `x` and `y`. More rows hold ties and lone values."""
+    """`x` and `y` hold every pair of edge values. Further rows hold ties and repeated values."""
     values, generator = edge_values(dtype), torch.Generator().manual_seed(0)
     pairs = list(itertools.product(values, repeat=2))
     pairs = [pairs[i] for i in torch.randperm(len(pairs), generator=generator)]
@@ -148,7 +148,7 @@ def inputs(dtype):
 
 
 def names(tensors):
-    """All that an expression may use."""
+    """The namespace in which the expressions are evaluated."""
     z = tensors["z"]
     if z.is_floating_point():
         tensors = tensors | {

@@ -22,8 +22,8 @@ TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"
 MASKED = {"info_keys": ["action_mask"]}
 
 
-def both_ways(agent, env, agent_info=None, **settings):
-    """Two batches of segments, eager and compiled, with other weights for the second."""
+def eager_and_compiled(agent, env, agent_info=None, **settings):
+    """Two batches of segments in each mode. The weights are changed before the second."""
     changed = {
         name: tensor + 0.05 * torch.rand_like(tensor) if tensor.is_floating_point() else tensor
         for name, tensor in agent.state_dict().items()
@@ -36,8 +36,8 @@ def both_ways(agent, env, agent_info=None, **settings):
             yield first, batcher.collect()
 
 
-def require_alike(*arguments, **settings):
-    for eager, compiled in zip(*both_ways(*arguments, **settings), strict=True):
+def assert_compiled_matches_eager(*arguments, **settings):
+    for eager, compiled in zip(*eager_and_compiled(*arguments, **settings), strict=True):
         assert eager.lengths.equal(compiled.lengths) and eager.lengths.sum() > 0
         for expected, found in ((eager, compiled), (eager.info, compiled.info)):
             assert list(found) == list(expected)
@@ -58,8 +58,8 @@ IMAGE = spaces.Box(0, 255, (40, 40, 3), np.uint8)
 MIXED = spaces.Dict(image=IMAGE, cell=spaces.Discrete(4), speed=spaces.Box(-1, 1, (2,), np.float64))
 ACTIONS = spaces.Dict(aim=spaces.Box(-1, 1, (2,)), keys=spaces.MultiDiscrete([2, 3], start=[1, 0]))
 SOME_GREEDY = {"stochastic": [True, False, True]}
-READY_MADE = [
-    pytest.param(ActorCritic, {"cell": "gru"}, TAXI, SOME_GREEDY, MASKED, id="memory and a mask"),
+BUILT_IN = [
+    pytest.param(ActorCritic, {"cell": "gru"}, TAXI, SOME_GREEDY, MASKED, id="gru and a mask"),
     pytest.param(
         ActorCritic, {}, random_frames(MIXED, ACTIONS), None, {}, marks=slow, id="images and dicts"
     ),
@@ -71,9 +71,9 @@ READY_MADE = [
 ]
 
 
-@pytest.mark.parametrize(("kind", "arguments", "env", "agent_info", "settings"), READY_MADE)
-def test_a_ready_made_agent(kind, arguments, env, agent_info, settings):
-    require_alike(kind(*env_spaces(env), **arguments), env, agent_info, **settings)
+@pytest.mark.parametrize(("kind", "arguments", "env", "agent_info", "settings"), BUILT_IN)
+def test_a_built_in_agent(kind, arguments, env, agent_info, settings):
+    assert_compiled_matches_eager(kind(*env_spaces(env), **arguments), env, agent_info, **settings)
 
 
 @slow
@@ -90,7 +90,7 @@ def test_an_agent_of_the_manual(page, env, agent_info, settings):
     code, names = code_of(ROOT / page), {}
     found = re.search(r"(?ms)^class (\w+)\(Agent\):.*?(?=^\S)", code)
     exec("\n".join([*re.findall(r"(?m)^(?:import|from) .*", code), found[0]]), names)
-    require_alike(names[found[1]](), env, agent_info, **settings)
+    assert_compiled_matches_eager(names[found[1]](), env, agent_info, **settings)
 
 
 class Awkward(Agent):
@@ -125,7 +125,7 @@ def test_an_awkward_agent_in_a_batch_that_shrinks():
         frame=lambda self: self.np_random.random(3, np.float32),
         on_reset=lambda self: self.options.update(length=self.np_random.integers(2, 30)),
     )
-    require_alike(agent, env, n_envs=6, autoreset=False, max_episode_steps=None)
+    assert_compiled_matches_eager(agent, env, n_envs=6, autoreset=False, max_episode_steps=None)
 
 
 @slow
@@ -135,7 +135,7 @@ def test_a_module_that_replaces_its_tensors_when_it_loads():
             copies = {name: tensor.clone() for name, tensor in state_dict.items()}
             return super().load_state_dict(copies, assign=True)
 
-    require_alike(Replacing(), "CartPole-v1")
+    assert_compiled_matches_eager(Replacing(), "CartPole-v1")
 
 
 @slow
@@ -143,7 +143,7 @@ def test_a_module_that_replaces_its_tensors_when_it_loads():
 def test_a_vector_environment(n_envs):
     env = VectorEnvs(lambda n: gym.make_vec("CartPole-v1", n))
     settings = {"n_envs": n_envs, "n_timesteps": 40, "max_episode_steps": None}
-    require_alike(Recurrent(), env, n_workers=2, **settings)
+    assert_compiled_matches_eager(Recurrent(), env, n_workers=2, **settings)
 
 
 @slow
@@ -175,7 +175,7 @@ def test_an_info_entry_that_widens_in_the_middle_of_a_request():
 
 @slow
 def test_another_batchers_threads_can_play_in_the_middle_of_an_export():
-    """As an evaluation does beside training, while the exporter has torch's modules patched."""
+    """An evaluation does this during training, while the exporter has patched torch's modules."""
     settings, during = {"backend": "thread", "n_envs": 4}, []
     agent = ActorCritic(*env_spaces("CartPole-v1"), cell="gru")
     with EpisodeBatcher(agent, "CartPole-v1", **settings) as eager, ThreadPoolExecutor(1) as pool:
@@ -187,7 +187,7 @@ def test_another_batchers_threads_can_play_in_the_middle_of_an_export():
                     during.append(pool.submit(eager.collect, 4, seeds=range(4)).result())
                 return super().forward(state, observation, agent_info)
 
-        require_alike(Waits(), "CartPole-v1")
+        assert_compiled_matches_eager(Waits(), "CartPole-v1")
     assert during and all(batch == before for batch in during)
 
 
@@ -209,7 +209,7 @@ class Chooses(Agent):
         pytest.param({"shift": [[0]]}, r'"action" has shape \[1, 1\]', marks=slow),
     ],
 )
-def test_a_meaningless_action_gets_its_usual_error(wrong, message):
+def test_an_invalid_action_gets_its_usual_error(wrong, message):
     right = {"logits": [[0.0, 0.0]], "mask": [[1, 1]], "shift": 0}
     with EpisodeBatcher(Chooses(), Counter, n_workers=0, compile=True) as batcher:
         batcher.collect(1, right)

@@ -1,4 +1,4 @@
-"""Rounding, and the ties that it tips, are told from real differences."""
+"""Rounding errors, and the ties that they flip, are distinguished from real differences."""
 
 import math
 
@@ -13,7 +13,7 @@ def difference(found, eager):
     return find_difference({"y": np.asarray(found)}, lambda: {"y": eager()})
 
 
-def test_a_tipped_tie_and_all_that_follows_from_it_is_no_difference():
+def test_a_flipped_tie_and_its_consequences_are_not_a_difference():
     q, table = torch.tensor([[1.0, 1.0000001, 0.0]] * 50), torch.tensor([10.0, 20.0, 30.0])
     assert difference([0, 1] * 25, lambda: (2 * q).argmax(1)) is None
     assert difference(np.float32([10, 20] * 25), lambda: table[(2 * q).argmax(1)]) is None

@@ -39,12 +39,11 @@ def compiled(module, inputs, max_rows=None):
 
 
 def tolerances(name, dtype):
-    """The relative and the absolute one. Small results must have the right digits too."""
+    """The relative and absolute tolerances. Small results must have the right digits too."""
     if dtype == torch.float16:
         return 1e-2, 1e-2
-    if (
-        "far" in name and dtype == torch.float32
-    ):  # numbers near 20,000 have 3 digits after the point
+    # Near 20,000, float32 has only 3 digits after the decimal point.
+    if "far" in name and dtype == torch.float32:
         return 1e-4, 5e-3
     return 1e-4, 1e-4 if re.search(CANCELLING, name) else 1e-30
 
@@ -53,7 +52,7 @@ def tolerances(name, dtype):
 def test_every_operation_on_edge_values(dtype):
     dtype = getattr(torch, dtype)
     module, inputs = Evaluates(operations.expressions(dtype)), operations.inputs(dtype)
-    # A free number of rows takes longer to trace, and is translated alike in every dtype.
+    # A dynamic batch size is slower to trace, and is translated the same way in every dtype.
     results = compiled(module, inputs, 4096 if dtype == torch.float32 else None)(inputs)
     wrong = []
     for (name, expected), found in zip(module(inputs).items(), results, strict=True):

@@ -1,4 +1,4 @@
-"""An agent that a graph would not follow is refused, with the line at fault."""
+"""An agent that a graph could not reproduce is refused, and the error shows the line at fault."""
 
 import itertools
 import random

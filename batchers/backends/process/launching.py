@@ -1,9 +1,13 @@
-"""Starts and ends worker processes on each platform.
+"""Starts and stops worker processes on each platform.
 
-A worker never descends from a fork of the caller, which may have threads or a CUDA context, and it
-never runs the caller's script. On Linux one fresh interpreter imports torch and forks the workers
-of all open batchers (`fork_server.py`), so they start together and share its memory. Elsewhere each
-is an interpreter.
+A worker is never forked from the caller. A fork copies only the calling thread, so a lock held by
+any other thread would stay locked forever, and a CUDA context does not survive a fork. Nor does a
+worker import the caller's script, as the "spawn" method of `multiprocessing` would, so scripts need
+no `if __name__ == "__main__"` guard.
+
+On Linux, one new interpreter imports torch and forks the workers of all open batchers
+(`fork_server.py`), so they start quickly and share its memory. On other platforms each worker is a
+new interpreter.
 """
 
 import contextlib
@@ -25,19 +29,20 @@ from ..._utils.validation import whole_number
 from ...worker.messages import WorkerError
 
 FORK = sys.platform == "linux"
-_BLOCKING_LIMIT = 30  # seconds for one message to get through a pipe
+_PIPE_TIMEOUT = 30  # seconds for one message to get through a pipe
 
 
 class Process:
-    """A worker's process. On POSIX it leads a process group, with any simulators it starts."""
+    """A worker's process. On POSIX it leads a process group, which its simulators inherit."""
 
     def __init__(self, pid: int, poll: Callable[[], int | None]) -> None:
         self.pid = pid
-        self.poll = poll  # the exit code, minus the signal that killed it, or None while it runs
+        # Returns the exit code, -N if signal N killed the process, or `None` while it is running.
+        self.poll = poll
 
-    def end(self, patience: float) -> int | None:
-        """Wait `patience` seconds, then kill. Returns the exit code if it ended by itself."""
-        code = self._wait(patience)
+    def stop(self, timeout: float) -> int | None:
+        """Wait `timeout` seconds, then kill. Returns the exit code if it exited by itself."""
+        code = self._wait(timeout)
         if code is None:
             kill(self.pid)
             self._wait(1.0)
@@ -51,40 +56,44 @@ class Process:
 
 
 class Launcher:
-    """Makes worker processes for one batcher, in the surroundings that it was made in."""
+    """Starts the worker processes of one batcher.
+
+    Forked workers get the environment variables, working directory and import path that the caller
+    had when the batcher was created.
+    """
 
     def __init__(self) -> None:
         self._server: _ForkServer | None = None
         self._spawned: list[subprocess.Popen[bytes]] = []
-        self._surroundings = dict(os.environ), _folder(), _import_path()
+        self._context = dict(os.environ), _working_directory(), _import_path()
 
     def launch(self, pipe: Connection, files: list[int], n_threads: int) -> Process:
-        """Start a worker that holds `pipe` and `files`."""
+        """Start a worker that inherits `pipe` and the file descriptors in `files`."""
         if FORK:
             return self._fork([pipe.fileno(), *files], n_threads)
         with uninterrupted():
             self._spawned = [child for child in self._spawned if child.returncode is None]
-            self._spawned.append(_interpreter("serving", pipe, files, n_threads))
-        return _watched(self._spawned[-1])
+            self._spawned.append(_spawn_interpreter("serving", pipe, files, n_threads))
+        return _as_process(self._spawned[-1])
 
     def close(self) -> None:
-        """End whatever is still running, unless another batcher uses it."""
+        """Stop the remaining processes. The fork server stays if another batcher uses it."""
         self._server = None
         while self._spawned:
-            _watched(self._spawned.pop()).end(patience=0)
+            _as_process(self._spawned.pop()).stop(timeout=0)
 
     def _fork(self, fds: list[int], n_threads: int) -> Process:
         # No local variable holds the `_ForkServer`, or a traceback would keep it running.
         with uninterrupted():
             self._server = _running_server(n_threads)
         server = self._server.process
-        variables, folder, path = self._surroundings
-        status, theirs = multiprocessing.Pipe()
+        variables, folder, path = self._context
+        status, child_end = multiprocessing.Pipe()
         try:
-            with theirs:
-                _send_files(self._server.control, [theirs.fileno()])
+            with child_end:
+                _send_fds(self._server.control, [child_end.fileno()])
             status.send((variables | _thread_limits(n_threads), folder, path, len(fds)))
-            _send_files(status, fds)
+            _send_fds(status, fds)
             pid = status.recv()
         except BaseException as error:
             status.close()
@@ -101,7 +110,8 @@ class Launcher:
             if code is None and status.poll():
                 try:
                     code = status.recv()
-                except (EOFError, OSError):  # the server was killed, and nobody else would end this
+                except (EOFError, OSError):
+                    # The server was killed, so no other process is left to stop this worker.
                     kill(pid)
                     code = server.wait()
                 status.close()
@@ -114,21 +124,24 @@ class _ForkServer:
     """Runs `fork_server.py` for as long as a launcher refers to it."""
 
     def __init__(self, n_threads: int) -> None:
-        self.control, theirs = multiprocessing.Pipe()
-        with theirs:
-            self.process = _interpreter("fork_server", theirs, [], n_threads)
-        # At exit, the batchers let go of it once their workers have closed their environments.
-        weakref.finalize(self, self._end, os.getpid(), self.control, self.process).atexit = False
+        self.control, child_end = multiprocessing.Pipe()
+        with child_end:
+            self.process = _spawn_interpreter("fork_server", child_end, [], n_threads)
+        # Do not stop the server from `atexit`, which could run before the batchers close. Each
+        # batcher drops its reference after its workers have closed their environments.
+        weakref.finalize(self, self._stop, os.getpid(), self.control, self.process).atexit = False
 
     @staticmethod
-    def _end(owner: int, control: Connection, process: subprocess.Popen[bytes]) -> None:
-        if os.getpid() == owner:
+    def _stop(owner_pid: int, control: Connection, process: subprocess.Popen[bytes]) -> None:
+        if os.getpid() == owner_pid:
             hang_up(control)  # the server then kills its workers and exits
             control.close()
-            _watched(process).end(patience=2.5)
+            _as_process(process).stop(timeout=2.5)
 
 
-# By the caller's pid, since it may fork, and by `n_threads`, which libraries read as they load.
+# The running servers. They are keyed by the caller's pid, because the caller may fork, and by
+# `n_threads`, because OpenMP and BLAS libraries read their thread limits once, when they are
+# loaded.
 _servers: MutableMapping[tuple[int, int], _ForkServer] = weakref.WeakValueDictionary()
 
 
@@ -141,13 +154,13 @@ def _running_server(n_threads: int) -> _ForkServer:
 
 @contextlib.contextmanager
 def prestart_workers(n_threads: int = 1) -> Iterator[None]:
-    """A block in which worker processes start sooner. It has an effect on Linux only.
+    """A context manager within which worker processes start sooner. It affects Linux only.
 
-    Workers come from a process that takes seconds to import torch. This starts it in the
-    background, while you build an agent, and keeps it between one batcher and the next.
+    Workers are forked from a server process that takes seconds to import torch. This starts that
+    process in the background, while you build an agent, and keeps it running between batchers.
 
     Args:
-        n_threads: that of the batchers to come.
+        n_threads: the `n_threads` of the batchers that you will create.
     """
     n_threads = whole_number("n_threads", n_threads, 1)
     with uninterrupted():
@@ -155,20 +168,20 @@ def prestart_workers(n_threads: int = 1) -> Iterator[None]:
     try:
         yield
     finally:
-        held.clear()  # or a traceback would keep it running
+        held.clear()  # otherwise a traceback could keep the server running
 
 
-def _watched(child: subprocess.Popen[bytes]) -> Process:
+def _as_process(child: subprocess.Popen[bytes]) -> Process:
     def poll() -> int | None:
         if child.returncode is None and child.poll() is not None and sys.platform != "win32":
-            kill(child.pid)  # the simulators that it leaves behind
+            kill(child.pid)  # kill any simulator processes that it left behind
         return child.returncode
 
     return Process(child.pid, poll)
 
 
 def kill(pid: int) -> None:
-    """Kill a worker and, on POSIX, whatever it has started."""
+    """Kill a worker and, on POSIX, its whole process group."""
     with contextlib.suppress(OSError):
         if sys.platform == "win32":
             os.kill(pid, signal.SIGTERM)
@@ -183,35 +196,35 @@ def hang_up(pipe: Connection) -> None:
             channel.shutdown(socket.SHUT_RDWR)
 
 
-def limit_blocking(pipe: Connection) -> None:
-    """Make a message fail, not hang, if the process at the other end is frozen halfway through."""
+def set_pipe_timeout(pipe: Connection) -> None:
+    """Make a send or receive fail, instead of hanging, if the other process freezes during it."""
     if sys.platform != "win32":
         with contextlib.suppress(OSError), as_socket(pipe) as channel:
             for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-                channel.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _BLOCKING_LIMIT, 0))
+                channel.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _PIPE_TIMEOUT, 0))
 
 
 @contextlib.contextmanager
 def as_socket(pipe: Connection) -> Iterator[socket.socket]:
-    """The socket that a pipe is on POSIX."""
+    """Access the Unix socket behind a pipe, without taking ownership of it. POSIX only."""
     channel = socket.socket(fileno=pipe.fileno())
     try:
-        channel.setblocking(True)  # whatever socket.setdefaulttimeout says
+        channel.setblocking(True)  # override any `socket.setdefaulttimeout`
         yield channel
     finally:
         channel.detach()
 
 
-def _send_files(pipe: Connection, fds: list[int]) -> None:
+def _send_fds(pipe: Connection, fds: list[int]) -> None:
     with as_socket(pipe) as channel:
         for fd in fds:
             socket.send_fds(channel, [b"."], [fd])
 
 
-def _interpreter(
+def _spawn_interpreter(
     module: str, pipe: Connection, files: list[int], n_threads: int
 ) -> subprocess.Popen[bytes]:
-    """A new Python that calls `main(parent's pid, [pipe, *files])` of a module in this folder."""
+    """Start a Python that calls `main(parent_pid, [pipe, *files])` of a module in this folder."""
     if sys.platform == "win32":
         import msvcrt
 
@@ -224,9 +237,11 @@ def _interpreter(
         }
     else:
         handles = [pipe.fileno(), *files]
-        platform = {"pass_fds": handles, "start_new_session": True}  # out of reach of Ctrl-C
-    # The garbage collector would slow the import down. Later it would touch all that was imported,
-    # and so copy it into each forked worker, unless that is frozen.
+        # A new session keeps the terminal's Ctrl-C from reaching the process.
+        platform = {"pass_fds": handles, "start_new_session": True}
+    # The garbage collector is disabled during the import, which it would slow down. `gc.freeze`
+    # then hides the imported objects from it. Otherwise each collection in a forked worker would
+    # write to those objects, and copy-on-write would duplicate their memory pages in every worker.
     code = (
         "import gc, sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; gc.disable(); "
         f"from {__package__}.{module} import main; gc.freeze(); gc.enable(); "
@@ -241,11 +256,11 @@ def _interpreter(
 
 
 def _import_path() -> list[str]:
-    # The last entry finds this package if the caller has changed its folder since importing it.
+    # The last entry finds this package even if the caller has changed directory since importing it.
     return [*map(str, sys.path), str(Path(__file__).parents[3])]
 
 
-def _folder() -> str:
+def _working_directory() -> str:
     try:
         return os.getcwd()
     except FileNotFoundError:  # it has been deleted

@@ -1,6 +1,8 @@
-"""Memory shared through a file without a name, which the system frees with its last user.
+"""Shared memory backed by an anonymous file, which the system frees when its last user exits.
 
-So nothing is left behind however the processes end, and a small /dev/shm does not matter.
+Named shared memory, as in `multiprocessing.shared_memory`, leaks if its owner is killed, and is
+limited by the size of /dev/shm, which is small in containers. An anonymous file has neither
+problem.
 """
 
 import mmap
@@ -16,41 +18,41 @@ from ...data.arrays import Array
 
 
 class SharedMemory:
-    """`Memory` for every process that holds its file descriptor. Any of them can make it grow."""
+    """A `Memory` shared by all processes that hold its file descriptor. Any of them can grow it."""
 
     def __init__(self, fd: int | None = None) -> None:
-        self.fd = _nameless_file() if fd is None else fd
+        self.fd = _anonymous_file() if fd is None else fd
         self._bytes = np.empty(0, np.uint8)
 
     def view(self, size: int) -> Array:
         if size > len(self._bytes):
             try:
-                present = os.fstat(self.fd).st_size
-                if size > present:
-                    _grow(self.fd, present, size)
+                current_size = os.fstat(self.fd).st_size
+                if size > current_size:
+                    _grow(self.fd, current_size, size)
                 # `frombuffer` keeps the mapping alive for as long as any view of it exists.
-                self._bytes = np.frombuffer(mmap.mmap(self.fd, max(size, present)), np.uint8)
+                self._bytes = np.frombuffer(mmap.mmap(self.fd, max(size, current_size)), np.uint8)
             except OSError as error:
                 raise MemoryError(
-                    f"Could not share {size:,} bytes ({error.strerror}); {_room()}. Ask for fewer "
-                    "steps at a time, or use fewer workers."
+                    f"Could not share {size:,} bytes ({error.strerror}); {_describe_free_space()}. "
+                    "Ask for fewer steps at a time, or use fewer workers."
                 ) from None
         return self._bytes[:size]
 
     def close(self) -> None:
-        """Let go of the memory. Closing the mapping itself would crash any view still in use."""
+        """Release the memory. The mapping is not closed, since views of it may still be in use."""
         self._bytes = np.empty(0, np.uint8)
         os.close(self.fd)
 
 
-def _nameless_file() -> int:
+def _anonymous_file() -> int:
     if hasattr(os, "memfd_create"):
         return os.memfd_create("batchers")
     with tempfile.TemporaryFile() as file:  # macOS, Windows, and some of conda's Pythons
         return os.dup(file.fileno())
 
 
-def _room() -> str:
+def _describe_free_space() -> str:
     if hasattr(os, "memfd_create"):
         return f"{free_memory():,} bytes are free"
     folder = tempfile.gettempdir()
@@ -60,8 +62,9 @@ def _room() -> str:
     )
 
 
-def _grow(fd: int, present: int, size: int) -> None:
+def _grow(fd: int, current_size: int, size: int) -> None:
     if hasattr(os, "posix_fallocate"):
-        os.posix_fallocate(fd, present, size - present)  # fails now, not with SIGBUS on a write
+        # If memory is short, this raises now. With `ftruncate`, a later write would get SIGBUS.
+        os.posix_fallocate(fd, current_size, size - current_size)
     elif sys.platform != "win32":  # on Windows, mapping a file extends it
         os.ftruncate(fd, size)

@@ -12,13 +12,13 @@ from ...worker.worker import Worker
 from ..local_memory import LocalMemory
 from ..pickling import load_failure, load_setup
 
-Answer = tuple[Message, dict[int, Array]]  # and the contents of the slot that was written
+Answer = tuple[Message, dict[int, Array]]  # a message, and the contents of the slot that it wrote
 
 
 class RolloutActor:
-    """Ray runs `cancel` beside the other methods, and those one at a time and in order.
+    """Ray runs `cancel` concurrently, and the other methods one at a time and in order.
 
-    Each answer takes a copy of its steps along, so one slot and one set of weights are enough.
+    Each answer includes a copy of its steps, so one slot and one set of weights are enough.
     """
 
     def __init__(self) -> None:
@@ -28,23 +28,23 @@ class RolloutActor:
         self._failure: Answer | None = None
         self._cancelled = -1
 
-    def start(self, pickles: Sequence[bytes], own: dict[str, Any]) -> Answer:
-        """Make the environments of the first of `pickles` whose modules this node can import."""
+    def start(self, pickles: Sequence[bytes], per_worker: dict[str, Any]) -> Answer:
+        """Start the worker from the first of `pickles` whose modules this node can import."""
         try:
             try:
-                setup, sources = load_setup(pickles[0], own)
+                setup, sources = load_setup(pickles[0], per_worker)
             except ImportError:
                 if len(pickles) == 1:
                     raise
-                setup, sources = load_setup(pickles[1], own)
+                setup, sources = load_setup(pickles[1], per_worker)
             self._worker = Worker(setup, [self._weights], [self._slot])
             self.cancel(self._cancelled)
-            return self._worker.start_apart(sources), {}
+            return self._worker.start_in_worker_process(sources), {}
         except BaseException as error:
             return self._fail(error)
 
     def play(self, request: Request, weights: Array | None) -> Answer:
-        """Play `request`. Its `weights` are `None` until the first `update`."""
+        """Play `request`. `weights` is `None` until the first `update`."""
         if self._failure:
             return self._failure
         assert self._worker is not None
@@ -60,7 +60,7 @@ class RolloutActor:
             return self._fail(error)
 
     def call(self, call: Call) -> Answer:
-        """Answer `call`."""
+        """Run a `Call` on the worker."""
         if self._failure:
             return self._failure
         assert self._worker is not None
@@ -70,7 +70,7 @@ class RolloutActor:
             return self._fail(error)
 
     def cancel(self, request_id: int = sys.maxsize) -> None:
-        """Abandon the requests up to this one."""
+        """Abandon the requests up to this id."""
         self._cancelled = max(self._cancelled, request_id)
         if self._worker is not None:
             self._worker.cancelled = self._cancelled

@@ -11,14 +11,16 @@ from concurrent.futures import Future
 from types import ModuleType
 from typing import Any
 
-from ...worker.messages import Call, Failure, Message, Order, Setup, WorkerError
+from ...worker.messages import Call, Command, Failure, Message, Setup, WorkerError
 from ..inbox import Inbox
 from ..local_memory import LocalMemory
-from ..pickling import own_part, pickle_setup
+from ..pickling import per_worker_fields, pickle_setup
 from .actor import Answer, RolloutActor
 
-PLACEMENT_WARNING = 20.0  # seconds that an actor may wait for room on the cluster, before a warning
-PLACEMENT_LIMIT = 500.0  # and before an error. An autoscaler takes minutes to add a node.
+# The seconds that an actor may wait for cluster resources before a warning, and before an error.
+# The second is long because an autoscaler takes minutes to add a node.
+PLACEMENT_WARNING = 20.0
+PLACEMENT_LIMIT = 500.0
 _NO_CLIENT = (
     'backend="ray" does not work through Ray Client, which a ray:// address uses: it cannot cancel '
     'a request. Run this program on a node of the cluster, such as by "ray job submit".'
@@ -26,21 +28,24 @@ _NO_CLIENT = (
 
 
 class RayBackend:
-    """Weights travel through the object store, and each reply brings its slot's contents along."""
+    """Weights are sent through Ray's object store, and each reply carries its slot's contents."""
 
     def __init__(self, n_workers: int, n_weights: int, n_slots: int) -> None:
         self.weights = [LocalMemory() for _ in range(n_weights)]
         self.slots = [[LocalMemory() for _ in range(n_slots)] for _ in range(n_workers)]
-        self._module, self._owner = _connected_ray(), os.getpid()
+        self._module, self._owner_pid = _connected_ray(), os.getpid()
         self._actors: dict[int, Any] = {}
         self._inbox: Inbox[Future[Answer]] = Inbox()
-        self._stored: dict[int, tuple[int, Any]] = {}  # per weight memory: a version, and its ref
-        self._unplaced: dict[int, tuple[float, Future[None]]] = {}  # since when, and until what
+        # For each weight memory, the policy version that was last stored and its object reference.
+        self._stored: dict[int, tuple[int, Any]] = {}
+        # For each actor that Ray has not scheduled yet: when it was created, and the future of a
+        # call that does nothing, which completes as soon as the actor is running.
+        self._unplaced: dict[int, tuple[float, Future[None]]] = {}
         self._warned = False
 
     @property
     def _ray(self) -> ModuleType:
-        """Go through this for every call: without a connection, Ray would start a cluster."""
+        """The `ray` module. Use it for every call, or a disconnected Ray would start a cluster."""
         if not self._module.is_initialized():
             raise WorkerError(
                 "Ray was shut down, and the workers with it. Close a batcher before ray.shutdown()."
@@ -50,13 +55,14 @@ class RayBackend:
     def start(self, setups: Sequence[Setup]) -> None:
         if not self._actors:
             self._prepare(setups[0])
-        self._end([setup.worker for setup in setups if setup.worker in self._actors], patience=1.0)
+        replaced = [setup.worker for setup in setups if setup.worker in self._actors]
+        self._stop_actors(replaced, timeout=1.0)
         for setup in setups:
             actor = self._actors[setup.worker] = self._actor_class.remote()
             self._unplaced[setup.worker] = time.monotonic(), _cancel(actor, -1).future()
-            self._expect(setup.worker, actor.start.remote(self._pickles, own_part(setup)))
+            self._expect(setup.worker, actor.start.remote(self._pickles, per_worker_fields(setup)))
 
-    def send(self, worker: int, request: Order) -> None:
+    def send(self, worker: int, request: Command) -> None:
         ray = self._ray
         if isinstance(request, Call):
             self._expect(worker, self._actors[worker].call.remote(request))
@@ -84,23 +90,25 @@ class RayBackend:
         return message
 
     def close(self) -> None:
-        if os.getpid() == self._owner and self._module.is_initialized():
-            self._end(list(self._actors), patience=2.0)
+        if os.getpid() == self._owner_pid and self._module.is_initialized():
+            self._stop_actors(list(self._actors), timeout=2.0)
         self.weights, self.slots, self._stored, self._pickles = [], [], {}, None
 
     def _prepare(self, setup: Setup) -> None:
-        """Pickle only once: a replacement must not see what the caller's variables hold later."""
-        self._needs = {"num_cpus": setup.n_threads, "num_gpus": self._gpu_share(setup)}
+        """Pickle the setup once, so that a replacement worker starts as the original did."""
+        self._resources = {"num_cpus": setup.n_threads, "num_gpus": self._gpu_fraction(setup)}
         pickles = [pickle_setup(setup)]
-        with contextlib.suppress(TypeError):  # the nodes may well be able to import it all
-            pickles.append(pickle_setup(setup, elsewhere=True))
+        # The second pickle is only a fallback for nodes that cannot import the user's modules, so
+        # failing to make it is not an error.
+        with contextlib.suppress(TypeError):
+            pickles.append(pickle_setup(setup, for_remote_node=True))
         self._pickles = self._ray.put(pickles)
         self._layout = setup.weight_layout
-        remote = self._ray.remote(**self._needs, concurrency_groups={"cancel": 1})
+        remote = self._ray.remote(**self._resources, concurrency_groups={"cancel": 1})
         self._actor_class = remote(RolloutActor)
 
-    def _gpu_share(self, setup: Setup) -> float:
-        """A tenth of a GPU, or less, so that half of them stay free for other workers."""
+    def _gpu_fraction(self, setup: Setup) -> float:
+        """Each worker's share of a GPU: a tenth at most, leaving half the cluster's GPUs free."""
         if setup.device.type != "cuda":
             return 0
         if setup.device.index:
@@ -116,11 +124,11 @@ class RayBackend:
         return min(0.1, gpus / 2 / len(self.slots))
 
     def _expect(self, worker: int, answer: Any) -> None:
-        # A future fetches its steps as soon as they exist, while the caller does something else.
+        # A future fetches the steps as soon as they exist, while the caller does other work.
         answer.future().add_done_callback(self._inbox.expect(worker))
 
-    def _end(self, workers: list[int], patience: float) -> None:
-        """Give these workers `patience` seconds to close their environments, then kill them."""
+    def _stop_actors(self, workers: list[int], timeout: float) -> None:
+        """Give these workers `timeout` seconds to close their environments, then kill them."""
         ray, actors = self._ray, [self._actors.pop(worker) for worker in workers]
         for worker in workers:
             self._inbox.forget(worker)
@@ -128,14 +136,14 @@ class RayBackend:
             for actor in actors:
                 _cancel(actor)
             if closed := [actor.close.remote() for actor in actors]:
-                ray.wait(closed, num_returns=len(closed), timeout=patience)
+                ray.wait(closed, num_returns=len(closed), timeout=timeout)
         finally:
             for actor in actors:
                 with contextlib.suppress(ValueError):  # it belongs to an earlier ray.init()
                     ray.kill(actor)
 
     def _check_placement(self) -> None:
-        """Ray keeps an actor that has no room waiting for ever."""
+        """Warn, then raise, if actors lack resources to start. Ray itself would wait forever."""
         ray = self._ray
         self._unplaced = {w: entry for w, entry in self._unplaced.items() if not entry[1].done()}
         now = time.monotonic()
@@ -144,7 +152,7 @@ class RayBackend:
             free = ray.available_resources()
             problem = (
                 f"Ray has not started the workers {sorted(self._unplaced)} after {waited:.0f} s. "
-                f"Each needs {self._needs}, and {free.get('CPU', 0):g} CPUs and "
+                f"Each needs {self._resources}, and {free.get('CPU', 0):g} CPUs and "
                 f"{free.get('GPU', 0):g} GPUs are free. Use fewer workers, close other batchers, "
                 "or add nodes."
             )
@@ -172,7 +180,7 @@ def _connected_ray() -> ModuleType:
     if not ray.is_initialized():
         if address.startswith("ray://"):
             raise ValueError(_NO_CLIENT)
-        if address in ("", "local"):  # with either, ray.init would start a cluster
+        if address in ("", "local"):  # in both cases, `ray.init` would start a cluster
             raise RuntimeError(
                 'backend="ray" needs a Ray cluster, and this program is connected to none. Call '
                 'ray.init() first, or start one with "ray start --head" and set RAY_ADDRESS=auto '

@@ -1,4 +1,4 @@
-"""A graph is checked for as long as it runs: it stays the agent, or the batcher raises."""
+"""A graph is checked for as long as it runs: it matches the agent, or the batcher raises."""
 
 import sys
 import types
@@ -14,7 +14,7 @@ from batchers.agents import ActorCritic
 from batchers.compile.captured import Captured
 from batchers.compile.graph import Session
 from batchers.worker import compiled_policy
-from tests.compiling.test_agents import require_alike
+from tests.compiling.test_agents import assert_compiled_matches_eager
 from tests.helpers import Counter, Does, counter
 
 slow = pytest.mark.compiled
@@ -69,7 +69,7 @@ def test_a_change_is_noticed_if_forward_reads_the_value(change, path, monkeypatc
     assert changed == ([path] if path else []) and captured.unchanged() == (not path)
 
 
-class Remembers(Reads):
+class ChangesAtReset(Reads):
     """Calls `change(self)` in `initial_state`."""
 
     def __init__(self, change):
@@ -83,20 +83,22 @@ class Remembers(Reads):
 
 
 @slow
-def test_a_buffer_that_initial_state_assigns_anew_is_followed():
-    require_alike(Remembers(lambda self: setattr(self, "level", self.level + 1)), Counter)
+def test_a_buffer_that_initial_state_reassigns_is_followed():
+    assert_compiled_matches_eager(
+        ChangesAtReset(lambda self: setattr(self, "level", self.level + 1)), Counter
+    )
 
 
 @slow
 def test_the_weights_of_a_convolution_that_initial_state_changes_are_followed():
-    class Convolves(Remembers):
+    class Convolves(ChangesAtReset):
         def forward(self, state, observation, agent_info):
             y = self.conv(observation["frame"][:, None])[:, 0]
             return {"action": torch.zeros_like(y[:, 0]).long(), "y": y}, state
 
     agent = Convolves(lambda self: self.conv.weight.data.add_(1))
     agent.conv = nn.Conv1d(1, 1, 1)
-    require_alike(agent, Counter)
+    assert_compiled_matches_eager(agent, Counter)
 
 
 @slow
@@ -108,7 +110,7 @@ def test_a_float_that_initial_state_changes_is_refused_before_the_next_step(star
     steps = []
     env = counter(on_step=lambda self, action: steps.append(action))
     with (
-        SegmentBatcher(Remembers(change), env, **SETTINGS | {"n_timesteps": 99}) as batcher,
+        SegmentBatcher(ChangesAtReset(change), env, **SETTINGS | {"n_timesteps": 99}) as batcher,
         pytest.raises(ValueError, match=r'reads "epsilon", which has changed.*agent_info'),
     ):
         batcher.collect()
@@ -151,7 +153,7 @@ def test_a_graph_that_goes_wrong_late_is_caught_by_the_next_check(monkeypatch):
 
 
 class Tied(Agent):
-    """Is greedy between two sums that differ by rounding alone, and remembers its choice."""
+    """Takes the argmax of two sums that differ only by rounding, and keeps it in its state."""
 
     def __init__(self):
         super().__init__()
@@ -174,7 +176,7 @@ class Tied(Agent):
 @pytest.mark.parametrize(
     "make", [Tied, lambda: ActorCritic(*env_spaces("CartPole-v1"), cell="lstm")]
 )
-def test_checking_every_step_raises_no_false_alarm_and_changes_no_bit(make, monkeypatch):
+def test_checking_every_step_raises_no_false_alarm_and_changes_no_result(make, monkeypatch):
     torch.manual_seed(0)
     agent, batches = make(), []
     for every in (1, 10**9):

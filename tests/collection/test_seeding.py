@@ -1,4 +1,4 @@
-"""Seeds and streams. The promises that depend on a back end are in backends/test_contract.py."""
+"""Seeds and random streams. Tests that depend on a back end are in backends/test_contract.py."""
 
 import random
 
@@ -12,7 +12,7 @@ from batchers.distributions import rand
 from tests.helpers import Counting, Does, counter
 
 
-def test_the_callers_generators_are_left_alone_and_the_workers_are_seeded():
+def test_the_callers_rngs_are_left_alone_and_the_workers_are_seeded():
     def play():
         env = counter(frame=lambda self: np.array([np.random.rand(), random.random()]))
         agent = Does(lambda o, _: {"noise": torch.randn(o.n_elems())})
@@ -29,8 +29,8 @@ def test_the_callers_generators_are_left_alone_and_the_workers_are_seeded():
 
 
 @pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64])
-def test_numpys_generator_keeps_its_spare_normal_whatever_its_kind(kind):
-    own, twin = np.random.get_bit_generator(), np.random.RandomState(kind(0))
+def test_numpys_rng_keeps_its_cached_normal_with_any_bit_generator(kind):
+    original, twin = np.random.get_bit_generator(), np.random.RandomState(kind(0))
     np.random.set_bit_generator(kind(0))
     try:
         first = np.random.randn()  # normals are made in pairs
@@ -39,11 +39,11 @@ def test_numpys_generator_keeps_its_spare_normal_whatever_its_kind(kind):
             batcher.collect(1)
         assert [first, *np.random.randn(3)] == twin.randn(4).tolist()
     finally:
-        np.random.set_bit_generator(own)
+        np.random.set_bit_generator(original)
 
 
 def test_an_environment_draws_from_torchs_generator_in_reset_and_in_step():
-    # Streams would refuse a draw that has no row for each environment.
+    # The random streams would raise for a draw that does not have a row for each environment.
     env = counter(frame=lambda self: rand(7)[:2].numpy())
     with SegmentBatcher(Counting(), env, n_envs=2, n_timesteps=6, n_workers=0) as batcher:
         frames = torch.cat([batcher.collect()["frame"] for _ in range(2)])
@@ -56,17 +56,17 @@ def test_a_batcher_never_repeats_a_seed():
     assert len(set(taken)) == 600_000 and max(taken) < 2**32
 
 
-def test_batchers_without_a_seed_play_other_episodes(monkeypatch):
+def test_batchers_without_a_seed_play_different_episodes(monkeypatch):
     def play():
         torch.manual_seed(0), np.random.seed(0), random.seed(0)
         with EpisodeBatcher(Does(), counter(), n_workers=0) as batcher:
             return batcher.collect(3).info["seed"].tolist()
 
-    monkeypatch.setattr("batchers.collection.batcher.Seeds", Seeds)  # conftest.py had seeded them
+    monkeypatch.setattr("batchers.collection.batcher.Seeds", Seeds)  # conftest.py seeds them
     assert play() != play()
 
 
-def test_an_episodes_noise_is_its_own_whatever_else_draws():
+def test_an_episodes_noise_does_not_depend_on_other_draws():
     class Drawing(Does):
         def initial_state(self, agent_info, n):
             return {"latent": rand(n)}

@@ -1,4 +1,4 @@
-"""The workers play what the caller has, or the caller is told that they cannot."""
+"""After `update`, the workers' agent acts like the caller's, or `update` raises."""
 
 import argparse
 import copy
@@ -90,7 +90,7 @@ def test_an_unsaved_buffer_that_only_the_worker_changes_is_left_alone():
 
 
 @pytest.mark.compiled
-def test_a_compiled_agent_follows_a_buffer_and_refuses_what_is_built_into_its_graph():
+def test_a_compiled_agent_follows_a_buffer_and_raises_if_a_graph_constant_changes():
     class Buffered(Does):
         def forward(self, state, observation, agent_info):
             zeros = torch.zeros_like(observation["reward"])
@@ -162,7 +162,7 @@ def one_step(agent, env=Counter, **settings):
     return SegmentBatcher(agent, env, n_envs=2, n_timesteps=1, **settings)
 
 
-CARRIED = {  # a change, and what reads it
+CARRIED = {  # a change, and the expression that reads it
     "agent.epsilon = 0.25": "self.epsilon",
     "agent.whole = 0.25": "self.whole",
     "agent.whole = np.float32(0.25)": "self.whole",
@@ -199,9 +199,9 @@ def test_update_carries_a_number_wherever_the_agent_keeps_it(change, given):
 
 
 @pytest.mark.parametrize("workers", WORKERS)
-def test_changes_arrive_in_order_with_the_weights_and_can_be_taken_back(workers):
+def test_changes_arrive_in_order_with_the_weights_and_can_be_undone(workers):
     agent = Reads(lambda self: self.whole + self.big[-1] + self.spare.bias)
-    agent.big = np.zeros(100_000)  # for which the memory of the weights has to grow
+    agent.big = np.zeros(100_000)  # large enough that the weight memory has to grow
     agent.spare.bias.data.zero_()
     with one_step(agent, max_pending=4, **workers) as batcher:
         for numbers in ([(2, 0, 10), (3, 0, 20), (1, 0, 30)], [(0.5, 100, 40), (1, 0, 50)]) * 2:
@@ -263,7 +263,7 @@ def test_any_other_change_is_refused_each_time_and_nothing_is_copied(change):
         assert batcher.policy_version == 0 and played(batcher) == [1]
 
 
-def test_a_replay_does_not_hide_a_change_and_a_refused_one_can_be_taken_back():
+def test_a_replay_does_not_hide_a_change_and_a_refused_one_can_be_undone():
     agent = Reads()
     with one_step(agent) as batcher:
         agent.name, agent.epsilon = "hard", 2
@@ -275,7 +275,7 @@ def test_a_replay_does_not_hide_a_change_and_a_refused_one_can_be_taken_back():
         assert played(batcher) == [2]
 
 
-def test_changes_that_the_workers_need_not_follow_are_no_obstacle():
+def test_changes_that_do_not_affect_the_workers_are_allowed():
     agent = Reads(lambda self: self.spare.bias + self.training)
     agent.lstm, agent.optimizer = nn.LSTM(1, 1), None
     agent.normed = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))

@@ -1,4 +1,4 @@
-"""Games of several players, held to a plain loop over one game at a time."""
+"""Multi-agent games, compared with a plain loop over one game at a time."""
 
 import copy
 
@@ -23,12 +23,12 @@ NAMES = ["a", "b", "c"]
 
 
 class Rules:
-    """Chance decides who joins, moves, is paid and leaves. A frame is [seed, step, player]."""
+    """Players join, move, get rewards and leave at random. A frame is [seed, step, player]."""
 
     possible_agents, metadata = NAMES, {}
 
     def __init__(self):
-        self.array = np.zeros(3, np.float64)  # which every observation reuses
+        self.array = np.zeros(3, np.float64)  # every observation reuses this array
 
     def observation_space(self, agent):
         return gym.spaces.Box(0, np.inf, (3,), np.float64)
@@ -61,7 +61,7 @@ class Rules:
         )
 
 
-class Together(Rules, pettingzoo.ParallelEnv):
+class ParallelGame(Rules, pettingzoo.ParallelEnv):
     def reset(self, seed=None, options=None):
         self.begin(seed)
         return {name: self.observe(name).copy() for name in self.agents}, {}
@@ -74,7 +74,7 @@ class Together(Rules, pettingzoo.ParallelEnv):
         return frames, rewards, terminations, truncations, {}
 
 
-class InTurns(Rules, pettingzoo.AECEnv):
+class TurnBasedGame(Rules, pettingzoo.AECEnv):
     def reset(self, seed=None, options=None):
         self.begin(seed)
         self.terminations, self.truncations = (dict.fromkeys(NAMES, False) for _ in range(2))
@@ -111,39 +111,44 @@ class Counts(Agent):
 
 def reference(kind, seed, limit, action_at):
     """By player, each move whose outcome is known: [frame, action, reward, next frame, ends]."""
-    env, moves, open_, paid = kind(), {name: [] for name in NAMES}, {}, dict.fromkeys(NAMES, 0.0)
+    env, moves, pending, rewards = (
+        kind(),
+        {name: [] for name in NAMES},
+        {},
+        dict.fromkeys(NAMES, 0.0),
+    )
     env.reset(seed=seed)
 
-    def learn(name, terminated, truncated):
-        if name in open_:
+    def complete_move(name, terminated, truncated):
+        if name in pending:
             after = [
-                paid[name],
+                rewards[name],
                 env.observe(name).tolist(),
                 terminated,
                 truncated or env.t == limit,
             ]
-            moves[name].append(open_.pop(name) + after)
-            paid[name] = 0.0
+            moves[name].append(pending.pop(name) + after)
+            rewards[name] = 0.0
 
     while env.agents and env.t != limit:
-        movers = list(env.agents) if kind is Together else [env.agent_selection]
-        if kind is InTurns:
+        movers = list(env.agents) if kind is ParallelGame else [env.agent_selection]
+        if kind is TurnBasedGame:
             _, _, terminated, truncated, _ = env.last()
-            learn(movers[0], terminated, truncated)
+            complete_move(movers[0], terminated, truncated)
             if terminated or truncated:
                 env.step(None)
                 continue
         actions = {name: action_at.get((seed, env.t, NAMES.index(name))) for name in movers}
         if None in actions.values():
             return moves  # the batches end here
-        open_ |= {name: [env.observe(name).tolist(), actions[name]] for name in movers}
-        result = env.step(actions if kind is Together else actions[movers[0]])
-        for name, reward in (result[1] if kind is Together else env.rewards).items():
-            paid[name] += reward
-        for name in movers if kind is Together else ():
-            learn(name, result[2][name], result[3][name])
-    for name in list(open_):
-        learn(name, env.terminations[name], env.truncations[name])
+        pending |= {name: [env.observe(name).tolist(), actions[name]] for name in movers}
+        result = env.step(actions if kind is ParallelGame else actions[movers[0]])
+        for name, reward in (result[1] if kind is ParallelGame else env.rewards).items():
+            rewards[name] += reward
+        for name in movers if kind is ParallelGame else ():
+            complete_move(name, result[2][name], result[3][name])
+    for name in list(pending):
+        complete_move(name, env.terminations[name], env.truncations[name])
     return moves
 
 
@@ -153,30 +158,35 @@ def moves_of(steps):
 
 
 def check_games(kind, limit, steps, seeds):
-    """Each move of the games with these `seeds` is among `steps` once, as the plain loop has it."""
+    """Check that `steps` has each move of these games exactly once, as the plain loop does."""
     action_at = {tuple(map(int, m[0])): m[1] for m in moves_of(steps)}
     assert len(action_at) == steps.n_elems() and seeds
     for seed in seeds:
         for player, expected in enumerate(reference(kind, seed, limit, action_at).values()):
-            own = steps[(steps["frame"][:, 0] == seed) & (steps["player"] == player)]
+            player_steps = steps[(steps["frame"][:, 0] == seed) & (steps["player"] == player)]
             n = len(expected)
-            assert moves_of(own) == expected and (not n or own["_done"][-1])
-            assert own["_episode_length"].tolist() == [*range(1, n + 1)]
-            assert own["count"].tolist() == [100 * player + t for t in range(n)]
-            assert own["episode_start"].tolist() == [t == 0 for t in range(n)]
-            close(own["_episode_return"], own["_reward"].cumsum(0))
-            assert own["reward"].tolist() == [0, *own["_reward"].tolist()][:n]
-            assert own["last_action"].tolist() == [0, *own["action"].tolist()][:n]
+            assert moves_of(player_steps) == expected and (not n or player_steps["_done"][-1])
+            assert player_steps["_episode_length"].tolist() == [*range(1, n + 1)]
+            assert player_steps["count"].tolist() == [100 * player + t for t in range(n)]
+            assert player_steps["episode_start"].tolist() == [t == 0 for t in range(n)]
+            close(player_steps["_episode_return"], player_steps["_reward"].cumsum(0))
+            assert player_steps["reward"].tolist() == [0, *player_steps["_reward"].tolist()][:n]
+            assert player_steps["last_action"].tolist() == [0, *player_steps["action"].tolist()][:n]
 
 
-KINDS, LIMITS = st.sampled_from([Together, InTurns]), st.sampled_from([None, 1, 4])
+KINDS, LIMITS = st.sampled_from([ParallelGame, TurnBasedGame]), st.sampled_from([None, 1, 4])
 
 
 @settings(max_examples=25)
 @given(KINDS, LIMITS, st.integers(0, 999), st.integers(1, 3))
 def test_episodes_agree_with_the_plain_loop(kind, limit, seed, n_envs):
-    own = {"n_envs": n_envs, "n_workers": 0, "max_episode_steps": limit, "info_keys": ["state"]}
-    with EpisodeBatcher(Counts(), kind, seed=seed, **own) as batcher:
+    arguments = {
+        "n_envs": n_envs,
+        "n_workers": 0,
+        "max_episode_steps": limit,
+        "info_keys": ["state"],
+    }
+    with EpisodeBatcher(Counts(), kind, seed=seed, **arguments) as batcher:
         batch = batcher.collect(5, agent_info={"row": torch.arange(15)})
     assert batch.info["agent_info/row"].equal(3 * batch.info["game"] + batch.info["player"])
     assert batch["frame"][:, 0, 0].long().equal(batch.info["seed"])
@@ -187,8 +197,13 @@ def test_episodes_agree_with_the_plain_loop(kind, limit, seed, n_envs):
 @settings(max_examples=25)
 @given(KINDS, LIMITS, st.integers(0, 999), st.integers(1, 6))
 def test_segments_cut_anywhere_agree_with_the_plain_loop(kind, limit, seed, n_timesteps):
-    own = {"n_envs": 2, "n_timesteps": n_timesteps, "n_workers": 0, "max_episode_steps": limit}
-    with SegmentBatcher(Counts(), kind, seed=seed, **own) as batcher:
+    arguments = {
+        "n_envs": 2,
+        "n_timesteps": n_timesteps,
+        "n_workers": 0,
+        "max_episode_steps": limit,
+    }
+    with SegmentBatcher(Counts(), kind, seed=seed, **arguments) as batcher:
         batches = [batcher.collect() for _ in range(60 // n_timesteps)]
     n_step, rewards, transitions, finished = NStep(2, 1.0), RewardNormalizer(1.0), [], []
     for batch in batches:
@@ -208,24 +223,24 @@ def test_segments_cut_anywhere_agree_with_the_plain_loop(kind, limit, seed, n_ti
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize("kind", [Together, InTurns])
+@pytest.mark.parametrize("kind", [ParallelGame, TurnBasedGame])
 @pytest.mark.parametrize(
     "workers",
     [{}, {"backend": "thread"}, pytest.param({"compile": True}, marks=pytest.mark.compiled)],
 )
-def test_any_workers_play_the_same_games_and_go_on_from_a_saved_state(kind, workers):
-    own = {"n_envs": 3, "n_timesteps": 5, "seed": 0, "info_keys": ["state"]}
-    with SegmentBatcher(Counts(), kind, n_workers=0, **own) as batcher:
+def test_any_workers_play_the_same_games_and_resume_from_a_saved_state(kind, workers):
+    arguments = {"n_envs": 3, "n_timesteps": 5, "seed": 0, "info_keys": ["state"]}
+    with SegmentBatcher(Counts(), kind, n_workers=0, **arguments) as batcher:
         expected = [batcher.collect() for _ in range(4)]
-    with SegmentBatcher(Counts(), kind, **own, **workers) as batcher:
+    with SegmentBatcher(Counts(), kind, **arguments, **workers) as batcher:
         assert [batcher.collect(), batcher.collect()] == expected[:2]
         state = copy.deepcopy(batcher.state_dict())
-    with SegmentBatcher(Counts(), kind, **own, **workers) as batcher:
+    with SegmentBatcher(Counts(), kind, **arguments, **workers) as batcher:
         batcher.load_state_dict(state)
         assert [batcher.collect(), batcher.collect()] == expected[2:]
 
 
-@pytest.mark.parametrize("kind", [Together, InTurns])
+@pytest.mark.parametrize("kind", [ParallelGame, TurnBasedGame])
 def test_each_move_has_the_env_info_of_its_own_game(kind):
     class Notes(kind):
         def reset(self, seed=None, options=None):
@@ -243,7 +258,7 @@ def test_each_move_has_the_env_info_of_its_own_game(kind):
     assert n_inherited > 20
 
 
-class Generous(InTurns):
+class Generous(TurnBasedGame):
     """Pays a bonus that grows from game to game, and a `tip`."""
 
     n_games = tip = 0
@@ -283,7 +298,7 @@ def test_a_games_state_and_attributes_are_saved_and_its_rewards_compared():
 
 
 def test_rewards_that_come_while_a_finished_player_is_removed_count():
-    class Clears(InTurns):
+    class Clears(TurnBasedGame):
         def step(self, action):
             super().step(action)
             if action is None:
@@ -301,21 +316,21 @@ def test_rewards_that_come_while_a_finished_player_is_removed_count():
             _, reward, terminated, truncated, _ = game.last()
             returns[name] += reward
             game.step(None if terminated or truncated else 0)
-        own = batch[batch.info["seed"] == seed]
-        assert own["_reward"].sum(1).tolist() == [returns[NAMES[p]] for p in own.info["player"]]
+        rows = batch[batch.info["seed"] == seed]
+        assert rows["_reward"].sum(1).tolist() == [returns[NAMES[p]] for p in rows.info["player"]]
 
 
-def test_seats_draw_apart_whatever_the_default_integer_is(monkeypatch):
+def test_players_get_independent_noise_whatever_numpys_default_integer_is(monkeypatch):
     arange = np.arange
     monkeypatch.setattr(np, "arange", lambda *a, dtype=np.int32: arange(*a, dtype=dtype))
-    with EpisodeBatcher(Counts(), Together, n_workers=0) as batcher:
+    with EpisodeBatcher(Counts(), ParallelGame, n_workers=0) as batcher:
         batch = batcher.collect(20)
     first, second = (batch["action"][batch.info["player"] == player, 0] for player in (0, 1))
     assert not first.equal(second)
 
 
 def test_a_replacement_starts_new_games_with_the_latest_attributes():
-    class Fails(Together):
+    class Fails(ParallelGame):
         level = 0
 
         def reset(self, seed=None, options=None):
@@ -324,8 +339,8 @@ def test_a_replacement_starts_new_games_with_the_latest_attributes():
             return super().reset(seed)
 
     # With this seed no game ends at its first step, which would fail the replacement as well.
-    own = {"n_envs": 2, "n_timesteps": 1, "max_restarts": 2, "seed": 0}
-    with SegmentBatcher(Counts(), Fails, **own) as batcher:
+    arguments = {"n_envs": 2, "n_timesteps": 1, "max_restarts": 2, "seed": 0}
+    with SegmentBatcher(Counts(), Fails, **arguments) as batcher:
         batcher.set_attr("level", [1, 2])
         batcher.collect()
         batcher.reset(env_info={"doomed": 1})
@@ -335,23 +350,23 @@ def test_a_replacement_starts_new_games_with_the_latest_attributes():
 
 
 def test_without_autoreset_a_finished_game_leaves():
-    own = {"n_envs": 3, "n_timesteps": 2, "n_workers": 0, "autoreset": False, "seed": 0}
-    with SegmentBatcher(Counts(), InTurns, **own) as batcher:
+    arguments = {"n_envs": 3, "n_timesteps": 2, "n_workers": 0, "autoreset": False, "seed": 0}
+    with SegmentBatcher(Counts(), TurnBasedGame, **arguments) as batcher:
         batches = [batcher.collect() for _ in iter(lambda: batcher.n_running, 0)]
     steps = DictTensor.cat([batch.valid_steps() for batch in batches])
     seeds = steps["frame"][:, 0].unique().long().tolist()
     assert len(seeds) == 3
-    check_games(InTurns, None, steps, seeds)
+    check_games(TurnBasedGame, None, steps, seeds)
 
 
-def test_players_whose_spaces_differ_are_refused_with_the_wrapper():
-    odd = type("Odd", (Together,), {"action_space": lambda _, n: gym.spaces.Discrete(ord(n))})
+def test_players_whose_spaces_differ_raise_an_error_that_names_the_wrapper():
+    odd = type("Odd", (ParallelGame,), {"action_space": lambda _, n: gym.spaces.Discrete(ord(n))})
     with pytest.raises(ValueError, match=r'"a" is Discrete\(97\).*pad_action_space_v0'):
         env_spaces(odd)
 
 
 @pytest.mark.parametrize("name", ["tictactoe_v3", "connect_four_v3"])
-def test_a_classic_game_is_played_by_its_mask_and_the_loser_is_told(name):
+def test_a_classic_game_respects_its_mask_and_the_loser_gets_its_reward(name):
     make = pytest.importorskip(f"pettingzoo.classic.{name}").env
     with EpisodeBatcher(ActorCritic(*env_spaces(make)), make, n_workers=0, seed=0) as batcher:
         batch = batcher.collect(20)
@@ -362,18 +377,20 @@ def test_a_classic_game_is_played_by_its_mask_and_the_loser_is_told(name):
 
 @pytest.mark.filterwarnings("error:The batcher goes on")
 @pytest.mark.parametrize(
-    ("algorithm", "env", "own"),
+    ("algorithm", "env", "arguments"),
     [
         ("ppo", "mpe2.simple_spread_v4:parallel_env", {"recurrent": True}),
         ("dqn", "pettingzoo.classic.tictactoe_v3:env", {}),
     ],
 )
-def test_a_trainer_takes_a_game(tmp_path, algorithm, env, own):
+def test_a_trainer_takes_a_game(tmp_path, algorithm, env, arguments):
     pytest.importorskip(env.partition(":")[0])
-    own = own | {"steps": 300, "eval_episodes": 1}
+    arguments = arguments | {"steps": 300, "eval_episodes": 1}
     with pytest.raises(KeyboardInterrupt):
-        train(algorithm, env, interrupt_at(90), logdir=tmp_path / "a", **own)
-    assert_same_run(resume(tmp_path / "a"), train(algorithm, env, logdir=tmp_path / "b", **own))
+        train(algorithm, env, interrupt_at(90), logdir=tmp_path / "a", **arguments)
+    assert_same_run(
+        resume(tmp_path / "a"), train(algorithm, env, logdir=tmp_path / "b", **arguments)
+    )
     score = evaluate(tmp_path / "a", 3, n_workers=0)
     assert score["episodes"] == 3
     assert score["mean_length"] == 25 if algorithm == "ppo" else score["mean_return"] == 0

@@ -10,7 +10,7 @@ from tests.helpers import Counter, Does
 
 
 class Levels(Counter):
-    """Shows the level that its episode began at, and the level now."""
+    """Observes the level at which its episode began, and the current level."""
 
     level = 0
 
@@ -62,7 +62,7 @@ def test_a_replacement_gets_the_latest_values(backend):
             assert batcher.collect()["frame"][:, 0, 0].tolist() == [4, 5]
 
 
-def test_new_env_info_holds_from_the_next_reset_and_cuts_no_episode(backend):
+def test_new_env_info_applies_from_the_next_reset_without_ending_episodes(backend):
     with SegmentBatcher(Does(), Counter, n_envs=2, n_timesteps=4, **backend) as batcher:
         batcher.collect()
         batch = batcher.collect(env_info={"length": [1, 2]})
@@ -71,7 +71,7 @@ def test_new_env_info_holds_from_the_next_reset_and_cuts_no_episode(backend):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_saved_batcher_has_its_values_as_they_were_at_each_step():
+def test_resuming_replays_each_set_attr_at_its_original_step():
     settings = {"n_envs": 2, "n_timesteps": 2, "n_workers": 0}
     with SegmentBatcher(Does(), lambda: Levels(7), **settings) as first:
         for level in (1, np.float32(2)):
@@ -83,7 +83,7 @@ def test_a_saved_batcher_has_its_values_as_they_were_at_each_step():
             assert all(first.collect() == second.collect() for _ in range(3))
 
 
-def test_a_vector_environment_is_reached_if_it_has_members():
+def test_calls_reach_a_vector_environment_only_if_it_has_sub_environments():
     with EpisodeBatcher(Does(), VectorEnvs(lambda n: SyncVectorEnv([wrapped] * n)), n_envs=3) as b:
         b.set_attr("level", [1, 2, 3])
         assert b.call("times", 2) == (2, 4, 6)
