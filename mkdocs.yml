@@ -62,6 +62,7 @@ nav:
   - Ready-made algorithms:
       - training.md
       - own-parts.md
+      - recipes.md
       - experiments.md
       - learners.md
       - run-folder.md

@@ -6,9 +6,10 @@ from .networks import ActorCritic, DeterministicAgent, DistillationAgent, QAgent
 from .runs import TrainingConfig
 from .tools.comparing import compare_runs
 from .tools.evaluation import Evaluator, evaluate
+from .tools.export import export_policy
 from .tools.loading import load_agent
 from .tools.plotting import plot_runs
-from .tools.predict import Policy, export_policy, load_policy
+from .tools.predict import Policy, load_policy
 from .tools.video import record_video
 
 __all__ = [

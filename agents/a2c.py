@@ -14,19 +14,27 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from batchers import SegmentBatcher, TemporalDictTensor, replay
+from batchers import TemporalDictTensor, replay
 from batchers.agents.networks import (
     ActorCritic,
     explained_variance,
     gradient_step,
-    n_real_steps,
     standardized,
 )
-from batchers.agents.runs import BaseLearner, OnLog, Progress, Run, Task, TrainingConfig
+from batchers.agents.runs import (
+    BaseLearner,
+    OnLog,
+    Progress,
+    Run,
+    Task,
+    TrainingConfig,
+    build_actor_critic,
+    train_on_policy,
+)
 from batchers.losses import entropy_loss, policy_gradient_loss, value_loss
 from batchers.returns import gae
 
-__all__ = ["Config", "train"]
+__all__ = ["Config", "Learner", "train"]
 
 
 @dataclass(kw_only=True)
@@ -34,7 +42,7 @@ class Config(TrainingConfig):
     """Advantage actor-critic with GAE, on segments of episodes."""
 
     algorithm = "a2c"
-    takes_ranks = True
+    takes_agent = takes_critic_keys = takes_ranks = True
     n_envs: int = 32
     """Environments played side by side."""
     n_timesteps: int = 16
@@ -68,11 +76,11 @@ class Config(TrainingConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require("at least 1", "n_envs", "n_timesteps", "hidden_size")
-        self._require("at least 0", "learning_rate", "ent_coef", "vf_coef")
-        self._require("from 0 to 1", "gamma", "gae_lambda")
-        self._require("above 0", "max_grad_norm", "reward_scale")
-        self._require_with("cell", "recurrent")
+        self.require("at least 1", "n_envs", "n_timesteps", "hidden_size")
+        self.require("at least 0", "learning_rate", "ent_coef", "vf_coef")
+        self.require("from 0 to 1", "gamma", "gae_lambda")
+        self.require("above 0", "max_grad_norm", "reward_scale")
+        self.require_with("cell", "recurrent")
 
 
 def losses(agent: ActorCritic, batch: TemporalDictTensor, config: Config) -> dict[str, Tensor]:
@@ -97,30 +105,27 @@ class Learner(BaseLearner):
     """The agent and its optimizer."""
 
     def __init__(self, config: Config, task: Task) -> None:
-        self.config = config
-        cell = config.cell if config.recurrent else None
-        self.agent: ActorCritic = ActorCritic(
-            *task.spaces, config.hidden_size, cell, **task.network_settings(),
-            share_encoder=config.share_encoder, log_std_init=config.log_std_init,
-        ).to(config.device)  # fmt: skip
-        self.actor = self.agent.for_acting()
+        self.config, self.task = config, task
+        self.agent, self.actor_critic = build_actor_critic(config, task)
+        self.actor = self.actor_critic.for_acting()
         # With momentum, the policy overshoots the critic and oscillates. Without amsgrad, steps
         # stay large after the gradients have died down, and a solved task is lost again.
         self.optimizer = torch.optim.Adam(
             self.agent.parameters(), config.learning_rate, (0.0, 0.99), amsgrad=True, fused=True
         )
 
-    def update(self, batch: TemporalDictTensor, remaining: float) -> dict[str, Tensor]:
-        """Learn from `batch`, with the share `remaining` of the run still to come."""
-        config, batch = self.config, batch.to(self.config.device)
-        terms = losses(self.agent, batch, config)
+    def update(self, step: int, n_new: int) -> dict[str, Tensor]:
+        """Take one gradient step on the latest batch."""
+        config, batch = self.config, self.batch.to(self.config.device)
+        remaining = config.fraction_remaining(step - n_new)
+        terms = losses(self.actor_critic, batch, config)
         loss = terms["policy_loss"] + config.vf_coef * terms["value_loss"]
         if config.ent_coef:
             loss = loss + config.ent_coef * terms["entropy_loss"]
         if config.anneal == "learning_rate":
             self.optimizer.param_groups[0]["lr"] = config.learning_rate * remaining
-        gradient_step(self.optimizer, loss, config.max_grad_norm, n_real_steps(batch))
-        self.agent.observe(batch)
+        gradient_step(self.optimizer, loss, config.max_grad_norm)
+        self.actor_critic.observe(batch)
         return terms
 
 
@@ -132,14 +137,5 @@ def train(
     on_log: OnLog | None = None,
 ) -> Path:
     """Train an agent, and return the run folder."""
-    with Run(config, progress, resume, on_log) as run:
-        learner = Learner(config, run.task)
-        batcher = run.start(
-            learner, SegmentBatcher, n_envs=config.n_envs, n_timesteps=config.n_timesteps
-        )
-        while run.remaining:
-            batch = run.check(batcher.collect())
-            metrics = learner.update(batch, run.remaining)
-            batcher.update(learner.actor.state_dict())
-            run.record(batch, **metrics)
-    return run.folder
+    run = Run(config, progress, resume, on_log)
+    return train_on_policy(run, Learner, config.n_envs, config.n_timesteps)

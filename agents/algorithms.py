@@ -6,8 +6,8 @@ from typing import Any
 
 from .runs import OnLog, Progress, TrainingConfig
 from .runs.folder import Folder, as_python, read_config, read_settings
-from .settings.names import BUILT_IN, algorithm_module, require_trusted
-from .tools.loading import with_parts
+from .settings.names import BUILT_IN, algorithm_module, with_parts
+from .settings.trust import require_trusted
 
 ALGORITHMS: dict[str, Any] = {name: algorithm_module(name) for name in BUILT_IN}
 

@@ -27,12 +27,13 @@ from .runs.checkpoints import saved_step
 from .runs.distributed import is_first_rank
 from .runs.folder import default_folders
 from .runs.periodic_evaluation import EvaluationError
+from .settings.flags import Keywords
 from .settings.names import algorithm_module, is_users_frame
 from .settings.presets import preset_for
 from .tools.comparing import compare_runs
 from .tools.evaluation import evaluate
+from .tools.export import export_policy
 from .tools.plotting import plot_runs
-from .tools.predict import export_policy
 from .tools.video import record_video
 
 Trust = Annotated[
@@ -134,6 +135,7 @@ def eval_(
     json: FlagCreatePairsOff[bool] = False,
     trust: Trust = False,
     env: str | None = None,
+    env_kwargs: Keywords = None,
 ) -> None:
     """Score a run's checkpoint, with greedy actions.
 
@@ -146,8 +148,11 @@ def eval_(
         json: Print one JSON object: mean_return, std_return, min_return, max_return, mean_length,
             episodes, and success_rate if the environment gives is_success.
         env: An environment to play in place of the run's.
+        env_kwargs: Keyword arguments that update the run's, or replace them if --env is given.
     """
-    result = evaluate(folder, episodes, seed, checkpoint, n_workers, trust=trust, env=env)
+    result = evaluate(
+        folder, episodes, seed, checkpoint, n_workers, trust=trust, env=env, env_kwargs=env_kwargs
+    )
     words = "{episodes} episodes: return {mean_return:.1f} +/- {std_return:.1f}"
     words += " (from {min_return:.1f} to {max_return:.1f}), length {mean_length:.1f}"
     words += ", success {success_rate:.0%}" * ("success_rate" in result)
@@ -183,6 +188,8 @@ def video(
     checkpoint: Literal["last", "best"] = "last",
     max_steps: int = 1000,
     trust: Trust = False,
+    env: str | None = None,
+    env_kwargs: Keywords = None,
 ) -> None:
     """Film a run's checkpoint, with greedy actions, as a GIF.
 
@@ -193,8 +200,20 @@ def video(
         seed: Decides the episodes.
         checkpoint: The last weights, or those that scored best during training.
         max_steps: Longer episodes are cut here.
+        env: An environment to play in place of the run's.
+        env_kwargs: Keyword arguments that update the run's, or replace them if --env is given.
     """
-    file, returns = record_video(folder, out, episodes, seed, checkpoint, max_steps, trust=trust)
+    file, returns = record_video(
+        folder,
+        out,
+        episodes,
+        seed,
+        checkpoint,
+        max_steps,
+        trust=trust,
+        env=env,
+        env_kwargs=env_kwargs,
+    )
     print(f"The video is in {file} (return {', '.join(f'{r:.1f}' for r in returns)})")
 
 
@@ -313,7 +332,10 @@ def _follow(training: Callable[[Progress], Path], total: int, done: int = 0) -> 
                 total=total, initial=min(done, total), unit="step", unit_scale=True,
                 mininterval=0.1 if sys.stderr.isatty() else 10,
             )  # fmt: skip
-        shown = ", ".join(f"{name} return {value:.1f}" for name, value in sorted(returns.items()))
+        shown = ", ".join(
+            f"{name} {value:.0%}" if name.endswith("success") else f"{name} return {value:.1f}"
+            for name, value in sorted(returns.items())
+        )
         bar.set_postfix_str(shown, refresh=False)
         bar.update(min(step, total) - bar.n)
 

@@ -17,7 +17,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from batchers import DictTensor, NStep, ReplayBuffer, SegmentBatcher, TemporalDictTensor
+from batchers import DictTensor, NStep, ReplayBuffer, TemporalDictTensor
 from batchers.agents.networks import (
     Critic,
     DeterministicAgent,
@@ -25,7 +25,6 @@ from batchers.agents.networks import (
     gradient_step,
     observe,
     polyak_update,
-    shared,
     target_of,
     updates_due,
 )
@@ -38,6 +37,7 @@ from batchers.agents.runs import (
     TrainingConfig,
     seed_for,
     successor,
+    train_off_policy,
 )
 from batchers.exploration import linear_schedule
 from batchers.losses import deterministic_policy_loss, value_loss
@@ -51,6 +51,7 @@ class Config(TrainingConfig):
     """Deep deterministic policy gradient, for a Box of floats with bounds."""
 
     algorithm = "ddpg"
+    takes_critic_keys = True
     steps: int = 20_000
     """Environment steps to train for. The last batch may go over."""
     eval_every: int = 2_000
@@ -88,12 +89,12 @@ class Config(TrainingConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require("at least 1", "n_envs", "n_timesteps", "n_steps", "batch_size", "buffer_size")
-        self._require("at least 1", "sigma_steps", "hidden_size")
-        self._require("at least 0", "learning_rate", "learning_starts", "sigma", "final_sigma")
-        self._require("above 0", "updates_per_step")
-        self._require("from 0 to 1", "gamma", "tau")
-        self._require_with("sigma_steps", "final_sigma")
+        self.require("at least 1", "n_envs", "n_timesteps", "n_steps", "batch_size", "buffer_size")
+        self.require("at least 1", "sigma_steps", "hidden_size")
+        self.require("at least 0", "learning_rate", "learning_starts", "sigma", "final_sigma")
+        self.require("above 0", "updates_per_step")
+        self.require("from 0 to 1", "gamma", "tau")
+        self.require_with("sigma_steps", "final_sigma")
 
 
 def exploration_at(step: int, config: Config) -> dict[str, float]:
@@ -128,7 +129,7 @@ class Learner(BaseLearner):
         self.agent: DeterministicAgent = DeterministicAgent(
             *task.spaces, config.hidden_size, config.noise, **settings
         )
-        encoder = shared(self.agent.encoders) if config.share_encoder else settings["encoder"]
+        encoder = task.critic_encoder(self.agent.encoders)
         self.critic = self.critic_class(task.spaces[0], self.agent, encoder).to(config.device)
         self.actor = self.agent.to(config.device)
         self.target_agent, self.target_critic = target_of(self.agent), target_of(self.critic)
@@ -138,6 +139,10 @@ class Learner(BaseLearner):
         capacity = task.capacity(config.buffer_size, config.n_envs * config.n_timesteps)
         seed = seed_for(config, "replay")
         self.buffer = ReplayBuffer(capacity, seed=seed, frame_stack=task.frame_stack)
+
+    def agent_info(self, step: int) -> dict[str, float]:
+        """The exploration noise, and whether actions are still uniformly random."""
+        return exploration_at(step, self.config)
 
     def store(self, batch: TemporalDictTensor) -> None:
         """Put `batch` into the buffer, and into the statistics of the observations."""
@@ -157,7 +162,7 @@ class Learner(BaseLearner):
         return terms
 
     def update(self, step: int, n_new: int) -> dict[str, Tensor | float]:
-        """Take the updates that the last batch pays for, whose `n_new` steps led to `step`."""
+        """Take the gradient steps that are due under the update-to-data ratio."""
         config = self.config
         due = updates_due(step - n_new, n_new, config.updates_per_step, config.learning_starts)
         terms: dict[str, Tensor | float] = {"updates": due.stop}
@@ -174,18 +179,5 @@ def train(
     on_log: OnLog | None = None,
 ) -> Path:
     """Train an agent, and return the run folder."""
-    with Run(config, progress, resume, on_log) as run:
-        learner = Learner(config, run.task)
-        batcher = run.start(
-            learner, SegmentBatcher, n_envs=config.n_envs, n_timesteps=config.n_timesteps
-        )
-        while run.remaining:
-            batcher.execute(exploration_at(run.step, config))
-            metrics = learner.update(run.step, run.n_new)  # while the actors play
-            batch = run.check(batcher.get())
-            learner.store(batch)
-            batcher.update(learner.actor.state_dict())
-            # The batch is learned from in the next round, which starts from the weights just sent.
-            lag = batcher.policy_version - batch.info["policy_version"][0]
-            run.record(batch, **metrics, policy_lag=lag)
-    return run.folder
+    run = Run(config, progress, resume, on_log)
+    return train_off_policy(run, Learner, config.n_envs, config.n_timesteps)

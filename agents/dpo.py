@@ -16,13 +16,11 @@ always normalised. The buffer holds raw values, which are normalised when they a
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
 
 import torch
-from gymnasium import Space
 from torch import Tensor, nn
 
-from batchers import DictTensor, NStep, ReplayBuffer, SegmentBatcher, TemporalDictTensor
+from batchers import DictTensor, NStep, ReplayBuffer, TemporalDictTensor
 from batchers.agents.networks import (
     ChoiceNetwork,
     DistillationAgent,
@@ -32,7 +30,6 @@ from batchers.agents.networks import (
     minibatches,
     observe,
     polyak_update,
-    shared,
     target_of,
     trust_region_step,
     updates_due,
@@ -40,12 +37,14 @@ from batchers.agents.networks import (
 from batchers.agents.runs import (
     BaseLearner,
     OnLog,
+    Part,
     Progress,
     Run,
     Task,
     TrainingConfig,
     seed_for,
     successor,
+    train_on_policy,
 )
 from batchers.losses import (
     clipped_policy_loss,
@@ -60,7 +59,7 @@ from batchers.losses import (
 from batchers.normalization import RewardNormalizer
 from batchers.returns import td_target, unified_returns
 
-__all__ = ["Config", "train"]
+__all__ = ["Config", "Learner", "train"]
 
 _BY_LEARNER = {  # the settings that are None by default
     "ppo": {"n_timesteps": 256, "n_epochs": 10, "n_minibatches": 8, "n_baseline_updates": 12},
@@ -74,8 +73,9 @@ class Config(TrainingConfig):
     """Distillation Policy Optimization, for a Discrete space or a Box of floats with bounds."""
 
     algorithm = "dpo"
-    learner: Literal["ppo", "a2c", "trpo"] = "ppo"
-    """The on-policy algorithm."""
+    takes_critic_keys = True
+    learner: Part = "ppo"
+    """The on-policy algorithm: ppo, a2c or trpo. Or a subclass of Learner, which builds on ppo."""
     n_envs: int = 8
     """Environments played side by side."""
     n_timesteps: int | None = None
@@ -127,31 +127,35 @@ class Config(TrainingConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require("at least 1", *_BY_LEARNER["ppo"], "n_envs", "n_particles", "n_actions")
-        self._require("at least 1", "batch_size", "buffer_size", "hidden_size")
-        self._require("at least 0", "learning_rate", "ent_coef", "updates_per_step")
-        self._require("at least 1", "cg_max_steps", "n_critic_updates", "critic_batch_size")
-        self._require("at least 0", "cg_damping")
-        self._require("above 0", "clip_range", "target_kl")
-        self._require(
-            "from 0 to 1", "gamma", "gae_lambda", "critic_share", "on_policy_share", "tau"
-        )
+        is_word = isinstance(self.learner, str) and not {":", "<"} & set(self.learner)
+        if is_word and self.learner not in _BY_LEARNER:
+            raise ValueError(f"learner is {self.learner!r}. Give one of {list(_BY_LEARNER)}.")
+        self.require("at least 1", *_BY_LEARNER["ppo"], "n_envs", "n_particles", "n_actions")
+        self.require("at least 1", "batch_size", "buffer_size", "hidden_size")
+        self.require("at least 0", "learning_rate", "ent_coef", "updates_per_step")
+        self.require("at least 1", "cg_max_steps", "n_critic_updates", "critic_batch_size")
+        self.require("at least 0", "cg_damping")
+        self.require("above 0", "clip_range", "target_kl")
+        self.require("from 0 to 1", "gamma", "gae_lambda", "critic_share", "on_policy_share", "tau")
 
-    def _count(self, name: str) -> int:
-        """A setting whose default depends on the learner."""
-        return int(getattr(self, name) or _BY_LEARNER[self.learner][name])
+    @property
+    def on_policy(self) -> str:
+        """The name of the on-policy algorithm."""
+        return self.learner if self.learner in _BY_LEARNER else "ppo"
+
+    def count(self, name: str) -> int:
+        """The value of a setting whose default depends on the on-policy algorithm."""
+        return int(getattr(self, name) or _BY_LEARNER[self.on_policy][name])
 
 
 class Networks(nn.Module):
     """The networks and their losses. Each loss reaches one network only."""
 
-    def __init__(
-        self, frames: Space[Any], actions: Space[Any], config: Config, **settings: Any
-    ) -> None:
+    def __init__(self, config: Config, task: Task) -> None:
         super().__init__()
-        self.config = config
-        self.agent = DistillationAgent(frames, actions, config.hidden_size, **settings)
-        encoder = shared(self.agent.encoders) if config.share_encoder else settings.get("encoder")
+        self.config, frames = config, task.spaces[0]
+        self.agent = DistillationAgent(*task.spaces, config.hidden_size, **task.network_settings())
+        encoder = task.critic_encoder(self.agent.encoders)
         self.critic = GaussianCritic(frames, self.agent, encoder)
         self.target = target_of(self.critic)
         self.residual = ChoiceNetwork(frames, self.agent, 1, encoder)
@@ -192,10 +196,10 @@ class Networks(nn.Module):
     def on_policy_loss(self, steps: DictTensor) -> Tensor:
         """The policy's L_on, on some of the steps of `with_targets`."""
         log_prob = self.agent.policy(steps).log_prob(steps["choice"])
-        if self.config.learner == "a2c":
+        if self.config.on_policy == "a2c":
             return policy_gradient_loss(log_prob, steps["advantage"])
         arguments = log_prob, steps["old_log_prob"], steps["advantage"]
-        if self.config.learner == "trpo":
+        if self.config.on_policy == "trpo":
             return surrogate_loss(*arguments)
         return clipped_policy_loss(*arguments, clip_range=self.config.clip_range)
 
@@ -240,26 +244,29 @@ class Learner(BaseLearner):
 
     def __init__(self, config: Config, task: Task) -> None:
         self.config, self.task = config, task
-        self.networks = Networks(*task.spaces, config, **task.network_settings()).to(config.device)
+        self.networks = Networks(config, task).to(config.device)
         self.agent = self.actor = self.networks.agent
         self.optimizer = adam(self.agent, config.learning_rate)
         self.critic_optimizer = adam(self.networks.critic, config.learning_rate)
         self.residual_optimizer = adam(self.networks.residual, config.learning_rate)
-        capacity = task.capacity(config.buffer_size, config.n_envs * config._count("n_timesteps"))
+        capacity = task.capacity(config.buffer_size, config.n_envs * config.count("n_timesteps"))
         self.buffer = ReplayBuffer(
             capacity,
             seed=seed_for(config, "replay"),
             frame_stack=task.frame_stack,
         )
 
-    def update(self, batch: TemporalDictTensor, step: int) -> dict[str, Tensor | float]:
-        """Store `batch`, which follows `step` earlier steps, and take the four steps above."""
-        config, nets, w = self.config, self.networks, self.config.on_policy_share
-        batch, n_new = self.task.for_learning(batch), int(batch.lengths.sum())
-        self.buffer.add(self.task.to_store(NStep(1, config.gamma).push(batch), "choice"))
-        batch = batch.to(config.device)
-        nets.rewards.observe(batch)
-        observe(batch, nets.critic, nets.target, nets.residual)
+    def store(self, batch: TemporalDictTensor) -> None:
+        """Keep `batch`, and add it to the buffer and to all statistics but the policy's."""
+        nets, batch = self.networks, self.task.for_learning(batch)
+        self.buffer.add(self.task.to_store(NStep(1, self.config.gamma).push(batch), "choice"))
+        self.batch = batch.to(self.config.device)
+        nets.rewards.observe(self.batch)
+        observe(self.batch, nets.critic, nets.target, nets.residual)
+
+    def update(self, step: int, n_new: int) -> dict[str, Tensor | float]:
+        """Take the four steps that are listed at the top of this file."""
+        config, nets, w, batch = self.config, self.networks, self.config.on_policy_share, self.batch
         terms: dict[str, Tensor | float] = {}
 
         def sample() -> DictTensor:
@@ -269,15 +276,15 @@ class Learner(BaseLearner):
             gradient_step(optimizer, loss)
             terms[name] = loss.detach()
 
-        for _ in updates_due(step, n_new, config.updates_per_step, config.batch_size):
+        for _ in updates_due(step - n_new, n_new, config.updates_per_step, config.batch_size):
             learn("replay_loss", self.critic_optimizer, nets.replay_loss(sample()))
             polyak_update(nets.target, nets.critic, config.tau)
-        for _ in range(config._count("n_baseline_updates")):
+        for _ in range(config.count("n_baseline_updates")):
             learn("baseline_loss", self.residual_optimizer, nets.baseline_loss(sample()))
 
-        steps, trpo = nets.with_targets(batch), config.learner == "trpo"
-        part_size = math.ceil(n_new / config._count("n_minibatches"))
-        for part in minibatches(steps, part_size, config._count("n_epochs")):
+        steps, trpo = nets.with_targets(batch), config.on_policy == "trpo"
+        part_size = math.ceil(n_new / config.count("n_minibatches"))
+        for part in minibatches(steps, part_size, config.count("n_epochs")):
             if trpo:  # first, so that L_off is taken at the new weights
                 terms["kl"] = nets.trust_region_step(part)
             loss = (1 - w) * nets.off_policy_loss(sample())
@@ -304,14 +311,5 @@ def train(
     on_log: OnLog | None = None,
 ) -> Path:
     """Train an agent, and return the run folder."""
-    with Run(config, progress, resume, on_log) as run:
-        learner = Learner(config, run.task)
-        batcher = run.start(
-            learner, SegmentBatcher, n_envs=config.n_envs, n_timesteps=config._count("n_timesteps")
-        )
-        while run.remaining:
-            batch = run.check(batcher.collect())
-            metrics = learner.update(batch, run.step)
-            batcher.update(learner.actor.state_dict())
-            run.record(batch, **metrics)
-    return run.folder
+    run = Run(config, progress, resume, on_log)
+    return train_on_policy(run, Learner, config.n_envs, config.count("n_timesteps"))

@@ -11,7 +11,6 @@ each with the state that it began from. That state is stale, so a burn-in warms 
 Errors are taken after value rescaling.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -23,7 +22,6 @@ from batchers import (
     DictTensor,
     NStep,
     ReplayBuffer,
-    SegmentBatcher,
     SequenceBuffer,
     TemporalDictTensor,
     replay,
@@ -46,14 +44,17 @@ from batchers.agents.runs import (
     Run,
     Task,
     TrainingConfig,
+    build_q_agent,
+    is_recurrent,
     seed_for,
     successor,
+    train_off_policy,
 )
 from batchers.exploration import epsilon_ladder, linear_schedule
 from batchers.losses import huber_loss, value_loss
 from batchers.returns import q_target
 
-__all__ = ["Config", "train"]
+__all__ = ["Config", "Learner", "train"]
 
 
 @dataclass(kw_only=True)
@@ -61,6 +62,7 @@ class Config(TrainingConfig):
     """Deep Q-learning, for a Discrete action space."""
 
     algorithm = "dqn"
+    takes_agent = True
     steps: int = 100_000
     """Environment steps to train for. The last batch may go over."""
     eval_every: int = 10_000
@@ -118,19 +120,19 @@ class Config(TrainingConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require("at least 1", "n_envs", "n_timesteps", "n_steps", "target_update_interval")
-        self._require("at least 1", "batch_size", "buffer_size", "hidden_size")
-        self._require("at least 0", "learning_rate", "learning_starts")
-        self._require("above 0", "max_grad_norm", "updates_per_step")
-        self._require("from 0 to 1", "gamma", "priority_alpha", "priority_beta")
-        self._require("from 0 to 1", "exploration_initial_eps", "exploration_final_eps")
-        self._require("from 0 to 1", "exploration_fraction")
-        self._require("at least 0", "burn_in")
-        self._require_with("cell", "recurrent")
-        self._require_with("burn_in", "recurrent")
-        if not self.recurrent:
-            self._require_with("priority_alpha", "prioritized")
-            self._require_with("priority_beta", "prioritized")
+        self.require("at least 1", "n_envs", "n_timesteps", "n_steps", "target_update_interval")
+        self.require("at least 1", "batch_size", "buffer_size", "hidden_size")
+        self.require("at least 0", "learning_rate", "learning_starts")
+        self.require("above 0", "max_grad_norm", "updates_per_step")
+        self.require("from 0 to 1", "gamma", "priority_alpha", "priority_beta")
+        self.require("from 0 to 1", "exploration_initial_eps", "exploration_final_eps")
+        self.require("from 0 to 1", "exploration_fraction")
+        self.require("at least 0", "burn_in")
+        self.require_with("cell", "recurrent")
+        if not self.recurrent and self.agent is None:  # the user's agent may have a state
+            self.require_with("burn_in", "recurrent")
+            self.require_with("priority_alpha", "prioritized")
+            self.require_with("priority_beta", "prioritized")
         if (self.burn_in or 0) > self.n_timesteps:
             raise ValueError(
                 f"burn_in is {self.burn_in}, more than the {self.n_timesteps} of n_timesteps, so "
@@ -212,19 +214,17 @@ class Learner(BaseLearner):
 
     def __init__(self, config: Config, task: Task) -> None:
         self.config, self.task = config, task
-        self.agent: QAgent = QAgent(
-            *task.spaces, config.hidden_size, config.normalize_observation,
-            **task.network_settings(), cell=config.cell if config.recurrent else None,
-        ).to(config.device)  # fmt: skip
-        self.actor, self.target = self.agent, target_of(self.agent)
+        self.agent, self.q_agent = build_q_agent(config, task)
+        self.actor, self.target = self.q_agent, target_of(self.q_agent)
+        self.recurrent = is_recurrent(self.q_agent)
         self.optimizer = adam(self.agent, config.learning_rate)
         self.loss_of = huber_loss if config.loss == "huber" else value_loss
         capacity = task.capacity(config.buffer_size, config.n_envs * config.n_timesteps)
-        alpha = config.priority_alpha if config.prioritized or config.recurrent else 0
+        alpha = config.priority_alpha if config.prioritized or self.recurrent else 0
         settings: dict[str, Any] = {"alpha": alpha, "seed": seed_for(config, "replay")}
         settings["frame_stack"] = task.frame_stack
         self.buffer: Any
-        if config.recurrent:
+        if self.recurrent:
             self.overlap = Overlap()
             # Each step is in two rows. A player's rows are shorter, so a game needs more of them.
             n_rows = max(1, capacity // config.n_timesteps)
@@ -234,12 +234,17 @@ class Learner(BaseLearner):
             self.n_step = NStep(config.n_steps, config.gamma)
             self.buffer = ReplayBuffer(capacity, **settings)
 
+    def agent_info(self, step: int) -> dict[str, Tensor]:
+        """The epsilon of each environment, or of each player in a game."""
+        n_rows = max(self.task.n_players, 1)
+        return {"epsilon": epsilon_at(step, self.config).repeat_interleave(n_rows)}
+
     def store(self, batch: TemporalDictTensor) -> None:
         """Put `batch` into the buffer, and into the statistics of the observations."""
         task = self.task
         if not batch.n_elems():  # in a game, no move's outcome may be known yet
             return
-        if self.config.recurrent:
+        if self.recurrent:
             outcome = "_frame", "_reward", "_terminated", "_truncated"
             kept = task.observed(batch, "action", "last_action", *outcome)
             if task.n_players:  # a row gets the info of its first segment
@@ -247,13 +252,13 @@ class Learner(BaseLearner):
             self.buffer.add(self.overlap.push(kept))
         else:
             self.buffer.add(task.to_store(self.n_step.push(task.for_learning(batch)), "action"))
-        observe(batch, self.agent)
+        observe(batch, self.q_agent)
 
     def loss_on_transitions(self, beta: float) -> tuple[Tensor, Tensor]:
         """L on a new sample, whose priorities are set, and its Q-values."""
         config = self.config
         sample = self.buffer.sample(config.batch_size, beta).to(config.device)
-        q, y = q_and_target(self.agent, self.target, sample, config.double)
+        q, y = q_and_target(self.q_agent, self.target, sample, config.double)
         self.buffer.update_priorities(sample["index"], q - y)
         return self.loss_of(q, y, weight=sample["weight"]), q
 
@@ -262,7 +267,7 @@ class Learner(BaseLearner):
         config, n_rows = self.config, max(1, self.config.batch_size // self.config.n_timesteps)
         rows = self.buffer.sample(n_rows, beta).to(config.device)
         burn_in = rows.info.get("burn_in", rows.lengths.new_tensor([burn_in_of(config)]))[:, None]
-        q, y = q_and_target_of_rows(self.agent, self.target, rows, int(burn_in.min()), config)
+        q, y = q_and_target_of_rows(self.q_agent, self.target, rows, int(burn_in.min()), config)
         learned = rows.mask() & (torch.arange(q.shape[1], device=q.device) >= burn_in)
         # Mostly the largest error, since a mean would hide the one surprising step of a long row.
         errors = torch.where(learned, compressed(q.detach()) - compressed(y), 0).abs()
@@ -271,33 +276,21 @@ class Learner(BaseLearner):
         weight = rows.info["weight"][:, None].expand_as(q)
         return self.loss_of(compressed(q), compressed(y), learned, weight=weight), q[rows.mask()]
 
-    def update(self, batch: TemporalDictTensor, step: int) -> dict[str, Tensor]:
-        """Store `batch`, which follows `step` earlier steps, and take the updates that are due."""
-        config = self.config
-        self.store(batch)
-        self.optimizer.param_groups[0]["lr"] = config.learning_rate * (1 - step / config.steps)
-        beta = linear_schedule(step, config.priority_beta, 1, config.steps)
+    def update(self, step: int, n_new: int) -> dict[str, Tensor]:
+        """Take the gradient steps that are due under the update-to-data ratio."""
+        config, before = self.config, step - n_new
+        self.optimizer.param_groups[0]["lr"] = config.learning_rate * (1 - before / config.steps)
+        beta = linear_schedule(before, config.priority_beta, 1, config.steps)
         copy_every = max(1, round(config.target_update_interval * config.updates_per_step))
-        n_new, terms = int(batch.lengths.sum()), {}
-        due = updates_due(step, n_new, config.updates_per_step, config.learning_starts)
+        terms = {"epsilon": self.agent_info(before)["epsilon"].mean()}
+        due = updates_due(before, n_new, config.updates_per_step, config.learning_starts)
         for update in due if len(self.buffer) else ():
             if update % copy_every == 0:
-                polyak_update(self.target, self.agent, tau=1)
-            loss, q = (self.loss_on_rows if config.recurrent else self.loss_on_transitions)(beta)
+                polyak_update(self.target, self.q_agent, tau=1)
+            loss, q = (self.loss_on_rows if self.recurrent else self.loss_on_transitions)(beta)
             gradient_step(self.optimizer, loss, config.max_grad_norm)
-            terms = {"value_loss": loss, "q": q.mean()}
+            terms |= {"value_loss": loss, "q": q.mean()}
         return terms
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Load every part. In a game, rows that were saved without a burn-in get one of 0."""
-        if self.config.recurrent and self.task.n_players:
-            buffer, overlap = dict(state["buffer"]), dict(state["overlap"])
-            if items := buffer["items"]:
-                buffer["items"] = {"info/burn_in": 0 * items["lengths"]} | items
-            if overlap:
-                overlap["info"] = {"burn_in": 0 * overlap["lengths"]} | overlap["info"]
-            state = {**state, "buffer": buffer, "overlap": overlap}
-        super().load_state_dict(state)
 
 
 def train(
@@ -308,15 +301,5 @@ def train(
     on_log: OnLog | None = None,
 ) -> Path:
     """Train an agent, and return the run folder."""
-    with Run(config, progress, resume, on_log) as run:
-        learner = Learner(config, run.task)
-        batcher = run.start(
-            learner, SegmentBatcher, n_envs=config.n_envs, n_timesteps=config.n_timesteps
-        )
-        while run.remaining:
-            epsilon = epsilon_at(run.step, config).repeat_interleave(max(run.task.n_players, 1))
-            batch = run.check(batcher.collect({"epsilon": epsilon}))
-            metrics = learner.update(batch, run.step)
-            batcher.update(learner.actor.state_dict())
-            run.record(batch, **metrics, epsilon=epsilon.mean())
-    return run.folder
+    run = Run(config, progress, resume, on_log)
+    return train_off_policy(run, Learner, config.n_envs, config.n_timesteps, overlap=False)

@@ -16,13 +16,22 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from batchers import SegmentBatcher, TemporalDictTensor, replay
-from batchers.agents.networks import ActorCritic, explained_variance, gradient_step, n_real_steps
-from batchers.agents.runs import BaseLearner, OnLog, Progress, Run, Task, TrainingConfig
+from batchers import TemporalDictTensor, replay
+from batchers.agents.networks import ActorCritic, explained_variance, gradient_step
+from batchers.agents.runs import (
+    BaseLearner,
+    OnLog,
+    Progress,
+    Run,
+    Task,
+    TrainingConfig,
+    build_actor_critic,
+    train_on_policy,
+)
 from batchers.losses import entropy_loss, policy_gradient_loss, value_loss
 from batchers.returns import vtrace
 
-__all__ = ["Config", "train"]
+__all__ = ["Config", "Learner", "train"]
 
 
 @dataclass(kw_only=True)
@@ -30,7 +39,7 @@ class Config(TrainingConfig):
     """IMPALA, for any action space."""
 
     algorithm = "impala"
-    takes_ranks = True
+    takes_agent = takes_critic_keys = takes_ranks = True
     steps: int = 500_000
     """Environment steps to train for. The last batch may go over."""
     n_envs: int = 32
@@ -66,11 +75,11 @@ class Config(TrainingConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require("at least 1", "n_envs", "n_timesteps", "max_pending", "hidden_size")
-        self._require("at least 0", "learning_rate", "ent_coef", "vf_coef", "c_bar")
-        self._require("from 0 to 1", "gamma")
-        self._require("above 0", "max_grad_norm", "reward_scale", "rho_bar")
-        self._require_with("cell", "recurrent")
+        self.require("at least 1", "n_envs", "n_timesteps", "max_pending", "hidden_size")
+        self.require("at least 0", "learning_rate", "ent_coef", "vf_coef", "c_bar")
+        self.require("from 0 to 1", "gamma")
+        self.require("above 0", "max_grad_norm", "reward_scale", "rho_bar")
+        self.require_with("cell", "recurrent")
 
 
 def losses(agent: ActorCritic, batch: TemporalDictTensor, config: Config) -> dict[str, Tensor]:
@@ -94,27 +103,24 @@ class Learner(BaseLearner):
     """The agent and its optimizer."""
 
     def __init__(self, config: Config, task: Task) -> None:
-        self.config = config
-        cell = config.cell if config.recurrent else None
-        self.agent: ActorCritic = ActorCritic(
-            *task.spaces, config.hidden_size, cell, **task.network_settings(),
-            share_encoder=config.share_encoder, log_std_init=config.log_std_init,
-        ).to(config.device)  # fmt: skip
-        self.actor = self.agent.for_acting()
+        self.config, self.task = config, task
+        self.agent, self.actor_critic = build_actor_critic(config, task)
+        self.actor = self.actor_critic.for_acting()
         self.optimizer = torch.optim.Adam(  # without momentum, which would add to the lag
             self.agent.parameters(), config.learning_rate, (0.0, 0.99), amsgrad=True, fused=True
         )
 
-    def update(self, batch: TemporalDictTensor, remaining: float) -> dict[str, Tensor]:
-        """Learn from `batch`, with the share `remaining` of the run still to come."""
-        config, batch = self.config, batch.to(self.config.device)
-        terms = losses(self.agent, batch, config)
+    def update(self, step: int, n_new: int) -> dict[str, Tensor]:
+        """Take one gradient step on the latest batch."""
+        config, batch = self.config, self.batch.to(self.config.device)
+        remaining = config.fraction_remaining(step - n_new)
+        terms = losses(self.actor_critic, batch, config)
         loss = terms["policy_loss"] + config.vf_coef * terms["value_loss"]
         if config.ent_coef:
             loss = loss + config.ent_coef * terms["entropy_loss"]
         self.optimizer.param_groups[0]["lr"] = config.learning_rate * remaining
-        gradient_step(self.optimizer, loss, config.max_grad_norm, n_real_steps(batch))
-        self.agent.observe(batch)
+        gradient_step(self.optimizer, loss, config.max_grad_norm)
+        self.actor_critic.observe(batch)
         return terms
 
 
@@ -126,15 +132,7 @@ def train(
     on_log: OnLog | None = None,
 ) -> Path:
     """Train an agent, and return the run folder."""
-    with Run(config, progress, resume, on_log) as run:
-        learner = Learner(config, run.task)
-        batcher = run.start(
-            learner, SegmentBatcher, n_envs=config.n_envs, n_timesteps=config.n_timesteps,
-            max_pending=config.max_pending,
-        )  # fmt: skip
-        while run.remaining:
-            batch = run.next_in_flight()
-            metrics = learner.update(batch, run.remaining)
-            batcher.update(learner.actor.state_dict())
-            run.record(batch, **metrics)
-    return run.folder
+    run = Run(config, progress, resume, on_log)
+    return train_on_policy(
+        run, Learner, config.n_envs, config.n_timesteps, max_pending=config.max_pending
+    )

@@ -15,18 +15,27 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from batchers import DictTensor, SegmentBatcher, TemporalDictTensor, replay
+from batchers import DictTensor, TemporalDictTensor, replay
 from batchers.agents.networks import (
     ActorCritic,
     adam,
     explained_variance,
     gradient_step,
     minibatches,
-    n_real_steps,
     observe_rewards,
     standardized,
 )
-from batchers.agents.runs import BaseLearner, OnLog, Progress, Run, Task, TrainingConfig
+from batchers.agents.runs import (
+    BaseLearner,
+    OnLog,
+    Progress,
+    Run,
+    Task,
+    TrainingConfig,
+    build_actor_critic,
+    is_recurrent,
+    train_on_policy,
+)
 from batchers.losses import (
     clipped_policy_loss,
     entropy_loss,
@@ -36,7 +45,7 @@ from batchers.losses import (
 from batchers.normalization import RewardNormalizer
 from batchers.returns import gae
 
-__all__ = ["Config", "train"]
+__all__ = ["Config", "Learner", "train"]
 
 
 @dataclass(kw_only=True)
@@ -44,7 +53,7 @@ class Config(TrainingConfig):
     """Proximal policy optimization, for any action space."""
 
     algorithm = "ppo"
-    takes_ranks = True
+    takes_agent = takes_critic_keys = takes_ranks = True
     n_envs: int = 16
     """Environments played side by side."""
     n_timesteps: int = 128
@@ -84,13 +93,11 @@ class Config(TrainingConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require(
-            "at least 1", "n_envs", "n_timesteps", "n_epochs", "batch_size", "hidden_size"
-        )
-        self._require("at least 0", "learning_rate", "ent_coef", "vf_coef")
-        self._require("from 0 to 1", "gamma", "gae_lambda")
-        self._require("above 0", "clip_range", "max_grad_norm")
-        self._require_with("cell", "recurrent")
+        self.require("at least 1", "n_envs", "n_timesteps", "n_epochs", "batch_size", "hidden_size")
+        self.require("at least 0", "learning_rate", "ent_coef", "vf_coef")
+        self.require("from 0 to 1", "gamma", "gae_lambda")
+        self.require("above 0", "clip_range", "max_grad_norm")
+        self.require_with("cell", "recurrent")
 
 
 @torch.no_grad()
@@ -119,7 +126,7 @@ def with_targets(
         batch = task.observed(batch, "action")
     batch |= {"old_value": out["value"]}
     batch |= {"advantage": advantage, "target": target, "old_log_prob": old_log_prob}
-    return batch if config.recurrent else batch.valid_steps()
+    return batch if is_recurrent(agent) else batch.valid_steps()
 
 
 def outputs(agent: ActorCritic, part: DictTensor) -> tuple[Mapping[str, Tensor], Tensor | None]:
@@ -160,18 +167,15 @@ class Learner(BaseLearner):
 
     def __init__(self, config: Config, task: Task) -> None:
         self.config, self.task = config, task
-        cell = config.cell if config.recurrent else None
-        self.agent: ActorCritic = ActorCritic(
-            *task.spaces, config.hidden_size, cell, **task.network_settings(),
-            share_encoder=config.share_encoder, log_std_init=config.log_std_init,
-        ).to(config.device)  # fmt: skip
-        self.actor = self.agent.for_acting()
+        self.agent, self.actor_critic = build_actor_critic(config, task)
+        self.actor = self.actor_critic.for_acting()
         self.optimizer = adam(self.agent, config.learning_rate)
         self.rewards = RewardNormalizer(config.gamma).to(config.device)
 
-    def update(self, batch: TemporalDictTensor, remaining: float) -> dict[str, Tensor | float]:
-        """Learn from `batch`, with the share `remaining` of the run still to come."""
-        config, agent, batch = self.config, self.agent, batch.to(self.config.device)
+    def update(self, step: int, n_new: int) -> dict[str, Tensor | float]:
+        """Take several epochs of minibatch steps on the latest batch."""
+        config, agent, batch = self.config, self.actor_critic, self.batch.to(self.config.device)
+        remaining = config.fraction_remaining(step - n_new)
         reward = config.rewards(batch)
         if config.normalize_reward:
             observe_rewards(self.rewards, batch | {"_reward": reward})
@@ -184,14 +188,13 @@ class Learner(BaseLearner):
         if config.anneal in ("clip_range", "both"):
             clip_range *= remaining
         self.optimizer.param_groups[0]["lr"] = learning_rate
-        n_rows = max(1, config.batch_size // (config.n_timesteps if config.recurrent else 1))
-        for part in minibatches(data, n_rows, config.n_epochs):
-            n_steps = n_real_steps(part)  # a rank may have none, and must still take part
-            terms = losses(agent, part if n_steps else data[:1], clip_range)
+        row_length = config.n_timesteps if isinstance(data, TemporalDictTensor) else 1
+        for part in minibatches(data, max(1, config.batch_size // row_length), config.n_epochs):
+            terms = losses(agent, part, clip_range)
             loss = terms["policy_loss"] + config.vf_coef * terms["value_loss"]
             if config.ent_coef:
                 loss = loss + config.ent_coef * terms["entropy_loss"]
-            gradient_step(self.optimizer, loss, config.max_grad_norm, n_steps)
+            gradient_step(self.optimizer, loss, config.max_grad_norm)
 
         with torch.random.fork_rng(devices=[]):  # logging must not use up random numbers
             terms = diagnostics(agent, data, clip_range)
@@ -214,14 +217,5 @@ def train(
         resume: go on with the run in `config.logdir`, from its last checkpoint.
         on_log: is called with the step, each logged row, and the agent. `False` ends the run.
     """
-    with Run(config, progress, resume, on_log) as run:
-        learner = Learner(config, run.task)
-        batcher = run.start(
-            learner, SegmentBatcher, n_envs=config.n_envs, n_timesteps=config.n_timesteps
-        )
-        while run.remaining:
-            batch = run.check(batcher.collect())
-            metrics = learner.update(batch, run.remaining)
-            batcher.update(learner.actor.state_dict())
-            run.record(batch, **metrics)
-    return run.folder
+    run = Run(config, progress, resume, on_log)
+    return train_on_policy(run, Learner, config.n_envs, config.n_timesteps)

@@ -13,13 +13,22 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from batchers import EpisodeBatcher, TemporalDictTensor, replay
+from batchers import TemporalDictTensor, replay
 from batchers.agents.networks import ActorCritic, gradient_step
-from batchers.agents.runs import BaseLearner, OnLog, Progress, Run, Task, TrainingConfig
+from batchers.agents.runs import (
+    BaseLearner,
+    OnLog,
+    Progress,
+    Run,
+    Task,
+    TrainingConfig,
+    build_actor_critic,
+    train_on_policy,
+)
 from batchers.losses import entropy_loss, policy_gradient_loss, value_loss
 from batchers.returns import discounted_returns
 
-__all__ = ["Config", "train"]
+__all__ = ["Config", "Learner", "train"]
 
 
 @dataclass(kw_only=True)
@@ -27,6 +36,7 @@ class Config(TrainingConfig):
     """REINFORCE, on whole episodes."""
 
     algorithm = "reinforce"
+    takes_agent = takes_critic_keys = True
     steps: int = 1_000_000
     """Environment steps to train for. The last batch may go over."""
     n_episodes: int = 16
@@ -50,10 +60,10 @@ class Config(TrainingConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require("at least 1", "n_episodes", "hidden_size")
-        self._require("at least 0", "learning_rate", "ent_coef")
-        self._require("from 0 to 1", "gamma", "credit")
-        self._require("above 0", "reward_scale")
+        self.require("at least 1", "n_episodes", "hidden_size")
+        self.require("at least 0", "learning_rate", "ent_coef")
+        self.require("from 0 to 1", "gamma", "credit")
+        self.require("above 0", "reward_scale")
 
 
 def credits(batch: TemporalDictTensor, credit: float) -> Tensor:
@@ -66,8 +76,9 @@ def losses(agent: ActorCritic, batch: TemporalDictTensor, config: Config) -> dic
     """The terms of the loss, before their weights."""
     out, mask = replay(agent, batch, bootstrap=config.baseline), batch.mask()
     reward = config.reward_scale * config.rewards(batch)
+    has_baseline = config.baseline and "value" in out  # an agent of your own may have none
     returns = discounted_returns(batch, config.gamma, next_value=out.get("_value"), reward=reward)
-    advantage = returns - out["value"] if config.baseline else returns
+    advantage = returns - out["value"] if has_baseline else returns
     log_prob, entropy = agent.log_prob(out, batch), agent.entropy(out)
     terms = {
         "policy_loss": policy_gradient_loss(
@@ -75,7 +86,7 @@ def losses(agent: ActorCritic, batch: TemporalDictTensor, config: Config) -> dic
         ),
         "entropy_loss": entropy_loss(entropy, mask),
     }
-    if config.baseline:
+    if has_baseline:
         terms["value_loss"] = value_loss(out["value"], returns, mask)
     return terms
 
@@ -84,23 +95,21 @@ class Learner(BaseLearner):
     """The agent and its optimizer."""
 
     def __init__(self, config: Config, task: Task) -> None:
-        self.config = config
-        self.agent: ActorCritic = ActorCritic(
-            *task.spaces, config.hidden_size, critic=config.baseline, **task.network_settings(),
-            share_encoder=config.share_encoder, log_std_init=config.log_std_init,
-        ).to(config.device)  # fmt: skip
-        self.actor = self.agent.for_acting()
+        self.config, self.task = config, task
+        self.agent, self.actor_critic = build_actor_critic(config, task, needs_value=False)
+        self.actor = self.actor_critic.for_acting()
         self.optimizer = torch.optim.Adam(self.agent.parameters(), betas=(0.5, 0.99), amsgrad=True)
 
-    def update(self, batch: TemporalDictTensor, remaining: float) -> dict[str, Tensor]:
-        """Learn from `batch`, with the share `remaining` of the run still to come."""
-        config, batch = self.config, batch.to(self.config.device)
-        terms = losses(self.agent, batch, config)
+    def update(self, step: int, n_new: int) -> dict[str, Tensor]:
+        """Take one gradient step on the latest batch."""
+        config, batch = self.config, self.batch.to(self.config.device)
+        remaining = config.fraction_remaining(step - n_new)
+        terms = losses(self.actor_critic, batch, config)
         loss = terms["policy_loss"] + terms.get("value_loss", 0.0)
         loss = loss + config.ent_coef * terms["entropy_loss"]
         self.optimizer.param_groups[0]["lr"] = config.learning_rate * remaining
         gradient_step(self.optimizer, loss)
-        self.agent.observe(batch)
+        self.actor_critic.observe(batch)
         return terms
 
 
@@ -112,12 +121,5 @@ def train(
     on_log: OnLog | None = None,
 ) -> Path:
     """Train an agent, and return the run folder."""
-    with Run(config, progress, resume, on_log) as run:
-        learner = Learner(config, run.task)
-        batcher = run.start(learner, EpisodeBatcher, n_envs=min(config.n_episodes, 32))
-        while run.remaining:
-            batch = run.check(batcher.collect(config.n_episodes))
-            metrics = learner.update(batch, run.remaining)
-            batcher.update(learner.actor.state_dict())
-            run.record(batch, **metrics)
-    return run.folder
+    run = Run(config, progress, resume, on_log)
+    return train_on_policy(run, Learner, min(config.n_episodes, 32), n_episodes=config.n_episodes)

@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from batchers import DictTensor, NStep, ReplayBuffer, SegmentBatcher, TemporalDictTensor
+from batchers import DictTensor, NStep, ReplayBuffer, TemporalDictTensor
 from batchers.agents.networks import (
     SquashedAgent,
     TwinCritic,
@@ -25,7 +25,6 @@ from batchers.agents.networks import (
     gradient_step,
     observe,
     polyak_update,
-    shared,
     target_of,
     updates_due,
 )
@@ -38,11 +37,12 @@ from batchers.agents.runs import (
     TrainingConfig,
     seed_for,
     successor,
+    train_off_policy,
 )
 from batchers.losses import value_loss
 from batchers.returns import td_target
 
-__all__ = ["Config", "train"]
+__all__ = ["Config", "Learner", "train"]
 
 
 @dataclass(kw_only=True)
@@ -50,6 +50,7 @@ class Config(TrainingConfig):
     """Soft actor-critic, for a Box of floats with bounds."""
 
     algorithm = "sac"
+    takes_critic_keys = True
     steps: int = 100_000
     """Environment steps to train for. The last batch may go over."""
     eval_every: int = 5_000
@@ -83,11 +84,11 @@ class Config(TrainingConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require("at least 1", "n_envs", "n_timesteps", "n_steps", "batch_size", "buffer_size")
-        self._require("at least 1", "hidden_size")
-        self._require("at least 0", "learning_rate", "learning_starts")
-        self._require("above 0", "updates_per_step", "initial_temperature")
-        self._require("from 0 to 1", "gamma", "tau")
+        self.require("at least 1", "n_envs", "n_timesteps", "n_steps", "batch_size", "buffer_size")
+        self.require("at least 1", "hidden_size")
+        self.require("at least 0", "learning_rate", "learning_starts")
+        self.require("above 0", "updates_per_step", "initial_temperature")
+        self.require("from 0 to 1", "gamma", "tau")
 
 
 class Learner(BaseLearner):
@@ -96,7 +97,7 @@ class Learner(BaseLearner):
     def __init__(self, config: Config, task: Task) -> None:
         self.config, self.task, settings = config, task, task.network_settings()
         self.agent: SquashedAgent = SquashedAgent(*task.spaces, config.hidden_size, **settings)
-        encoder = shared(self.agent.encoders) if config.share_encoder else settings["encoder"]
+        encoder = task.critic_encoder(self.agent.encoders)
         self.critic = TwinCritic(task.spaces[0], self.agent, encoder).to(config.device)
         self.actor, self.target_critic = self.agent.to(config.device), target_of(self.critic)
         first = torch.tensor([math.log(config.initial_temperature)])
@@ -108,6 +109,10 @@ class Learner(BaseLearner):
         capacity = task.capacity(config.buffer_size, config.n_envs * config.n_timesteps)
         seed = seed_for(config, "replay")
         self.buffer = ReplayBuffer(capacity, seed=seed, frame_stack=task.frame_stack)
+
+    def agent_info(self, step: int) -> dict[str, bool]:
+        """Whether actions are still uniformly random."""
+        return {"uniform": step < self.config.learning_starts}
 
     def store(self, batch: TemporalDictTensor) -> None:
         """Put `batch` into the buffer, and into the statistics of the observations."""
@@ -140,7 +145,7 @@ class Learner(BaseLearner):
         return terms | {"entropy": entropy, "temperature": temperature}
 
     def update(self, step: int, n_new: int) -> dict[str, Tensor | float]:
-        """Take the updates that the last batch pays for, whose `n_new` steps led to `step`."""
+        """Take the gradient steps that are due under the update-to-data ratio."""
         config = self.config
         due = updates_due(step - n_new, n_new, config.updates_per_step, config.learning_starts)
         terms: dict[str, Tensor | float] = {"updates": due.stop}
@@ -157,18 +162,5 @@ def train(
     on_log: OnLog | None = None,
 ) -> Path:
     """Train an agent, and return the run folder."""
-    with Run(config, progress, resume, on_log) as run:
-        learner = Learner(config, run.task)
-        batcher = run.start(
-            learner, SegmentBatcher, n_envs=config.n_envs, n_timesteps=config.n_timesteps
-        )
-        while run.remaining:
-            batcher.execute({"uniform": run.step < config.learning_starts})
-            metrics = learner.update(run.step, run.n_new)  # while the actors play
-            batch = run.check(batcher.get())
-            learner.store(batch)
-            batcher.update(learner.actor.state_dict())
-            # The batch is learned from in the next round, which starts from the weights just sent.
-            lag = batcher.policy_version - batch.info["policy_version"][0]
-            run.record(batch, **metrics, policy_lag=lag)
-    return run.folder
+    run = Run(config, progress, resume, on_log)
+    return train_off_policy(run, Learner, config.n_envs, config.n_timesteps)

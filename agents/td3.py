@@ -14,17 +14,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from batchers import DictTensor, SegmentBatcher
+from batchers import DictTensor
 from batchers.agents.ddpg import Config as DDPGConfig
 from batchers.agents.ddpg import Learner as DDPGLearner
-from batchers.agents.ddpg import exploration_at
 from batchers.agents.networks import TwinCritic, gradient_step, polyak_update
-from batchers.agents.runs import OnLog, Progress, Run, successor
+from batchers.agents.runs import OnLog, Progress, Run, successor, train_off_policy
 from batchers.exploration import gaussian_noise
 from batchers.losses import deterministic_policy_loss, value_loss
 from batchers.returns import td_target
 
-__all__ = ["Config", "train"]
+__all__ = ["Config", "Learner", "train"]
 
 
 @dataclass(kw_only=True)
@@ -41,8 +40,8 @@ class Config(DDPGConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require("at least 1", "policy_delay")
-        self._require("at least 0", "target_policy_noise", "target_noise_clip")
+        self.require("at least 1", "policy_delay")
+        self.require("at least 0", "target_policy_noise", "target_noise_clip")
 
 
 class Learner(DDPGLearner):
@@ -83,18 +82,5 @@ def train(
     on_log: OnLog | None = None,
 ) -> Path:
     """Train an agent, and return the run folder."""
-    with Run(config, progress, resume, on_log) as run:
-        learner = Learner(config, run.task)
-        batcher = run.start(
-            learner, SegmentBatcher, n_envs=config.n_envs, n_timesteps=config.n_timesteps
-        )
-        while run.remaining:
-            batcher.execute(exploration_at(run.step, config))
-            metrics = learner.update(run.step, run.n_new)  # while the actors play
-            batch = run.check(batcher.get())
-            learner.store(batch)
-            batcher.update(learner.actor.state_dict())
-            # The batch is learned from in the next round, which starts from the weights just sent.
-            lag = batcher.policy_version - batch.info["policy_version"][0]
-            run.record(batch, **metrics, policy_lag=lag)
-    return run.folder
+    run = Run(config, progress, resume, on_log)
+    return train_off_policy(run, Learner, config.n_envs, config.n_timesteps)

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from batchers import DictTensor, SegmentBatcher, TemporalDictTensor, replay
+from batchers import DictTensor, TemporalDictTensor, replay
 from batchers.agents.networks import (
     ActorCritic,
     adam,
@@ -22,12 +22,21 @@ from batchers.agents.networks import (
     minibatches,
     trust_region_step,
 )
-from batchers.agents.runs import BaseLearner, OnLog, Progress, Run, Task, TrainingConfig
+from batchers.agents.runs import (
+    BaseLearner,
+    OnLog,
+    Progress,
+    Run,
+    Task,
+    TrainingConfig,
+    build_actor_critic,
+    train_on_policy,
+)
 from batchers.losses import masked_normalize, surrogate_loss, value_loss
 from batchers.normalization import RewardNormalizer
 from batchers.returns import gae
 
-__all__ = ["Config", "train"]
+__all__ = ["Config", "Learner", "train"]
 
 
 @dataclass(kw_only=True)
@@ -35,6 +44,7 @@ class Config(TrainingConfig):
     """Trust region policy optimization, for any action space."""
 
     algorithm = "trpo"
+    takes_critic_keys = True
     n_envs: int = 16
     """Environments played side by side."""
     n_timesteps: int = 128
@@ -64,11 +74,11 @@ class Config(TrainingConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require("at least 1", "n_envs", "n_timesteps", "cg_max_steps", "n_critic_updates")
-        self._require("at least 1", "batch_size", "hidden_size")
-        self._require("at least 0", "learning_rate", "cg_damping")
-        self._require("from 0 to 1", "gamma", "gae_lambda")
-        self._require("above 0", "target_kl")
+        self.require("at least 1", "n_envs", "n_timesteps", "cg_max_steps", "n_critic_updates")
+        self.require("at least 1", "batch_size", "hidden_size")
+        self.require("at least 0", "learning_rate", "cg_damping")
+        self.require("from 0 to 1", "gamma", "gae_lambda")
+        self.require("above 0", "target_kl")
 
 
 @torch.no_grad()
@@ -106,11 +116,8 @@ class Learner(BaseLearner):
     """The agent, its critic's optimizer, and the statistics of the rewards."""
 
     def __init__(self, config: Config, task: Task) -> None:
-        self.config = config
-        self.agent: ActorCritic = ActorCritic(
-            *task.spaces, config.hidden_size, **task.network_settings(),
-            share_encoder=config.share_encoder, log_std_init=config.log_std_init,
-        ).to(config.device)  # fmt: skip
+        self.config, self.task = config, task
+        self.agent: ActorCritic = build_actor_critic(config, task)[0]
         self.actor = self.agent.for_acting()
         assert self.agent.critic and self.agent.value
         # A shared encoder is left to the policy, which would otherwise leave its trust region.
@@ -120,9 +127,9 @@ class Learner(BaseLearner):
         self.optimizer = adam(own, config.learning_rate)
         self.rewards = RewardNormalizer(config.gamma).to(config.device)
 
-    def update(self, batch: TemporalDictTensor) -> dict[str, Tensor | float]:
-        """Learn from `batch`."""
-        config, agent, batch = self.config, self.agent, batch.to(self.config.device)
+    def update(self, step: int, n_new: int) -> dict[str, Tensor | float]:
+        """Take one trust region step on the latest batch, and then fit the critic to it."""
+        config, agent, batch = self.config, self.agent, self.batch.to(self.config.device)
         reward = config.rewards(batch)
         if config.normalize_reward:
             self.rewards.observe(batch | {"_reward": reward})
@@ -146,14 +153,5 @@ def train(
     on_log: OnLog | None = None,
 ) -> Path:
     """Train an agent, and return the run folder."""
-    with Run(config, progress, resume, on_log) as run:
-        learner = Learner(config, run.task)
-        batcher = run.start(
-            learner, SegmentBatcher, n_envs=config.n_envs, n_timesteps=config.n_timesteps
-        )
-        while run.remaining:
-            batch = run.check(batcher.collect())
-            metrics = learner.update(batch)
-            batcher.update(learner.actor.state_dict())
-            run.record(batch, **metrics)
-    return run.folder
+    run = Run(config, progress, resume, on_log)
+    return train_on_policy(run, Learner, config.n_envs, config.n_timesteps)

@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import importlib
+import inspect
 import os
 import subprocess
 import sys
@@ -240,3 +242,13 @@ def output_of(tmp_path, code):
         out, err = process.communicate(timeout=200)
     assert (process.returncode, err) == (0, "")
     return out
+
+
+def public_modules():
+    """The names of the three packages, and of the modules that they export."""
+    for package in map(
+        importlib.import_module, ["batchers", "batchers.agents", "batchers.tutorials"]
+    ):
+        yield package.__name__
+        members = (getattr(package, name) for name in package.__all__)
+        yield from (member.__name__ for member in members if inspect.ismodule(member))

@@ -2,7 +2,7 @@ import re
 import runpy
 import shlex
 
-import gymnasium as gym
+import onnx
 import pytest
 
 from tests.helpers import ROOT, script
@@ -11,8 +11,7 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def code_of(page):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
-    return code if "Taxi-v4" in gym.registry else code.replace("Taxi-v4", "Taxi-v3")
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 
 
 @pytest.mark.course
@@ -34,20 +33,26 @@ def test_links_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name}: {target}"
 
 
-@pytest.mark.course
-def test_the_page_on_own_parts_goes_from_two_classes_to_an_exported_agent(tmp_path):
-    text = (ROOT / "docs/own-parts.md").read_text("utf-8")
+def run_commands(text, folder, then=""):
+    """Save the files that `text` shows, and run its commands. Returns what they print."""
     for name, code in re.findall(r'```py title="(.*?)"\n(.*?)```', text, re.DOTALL):
-        (tmp_path / name).write_text(code)
+        (folder / name).write_text(code)
     lines = re.search(r"```sh\n(.*?)```", text, re.DOTALL)[1].replace("\\\n", "").splitlines()
     code = f"""
         from batchers.agents.cli import main
         assert not any(main(words[1:]) for words in {[shlex.split(line) for line in lines]})
-        import play
+        {then}
     """
-    with script(tmp_path, code) as process:
-        out, err = process.communicate(timeout=200)
-    assert process.returncode == 0 and "success 100%" in out, err
+    with script(folder, code) as process:
+        out, err = process.communicate(timeout=230)
+    assert process.returncode == 0, err
+    return out
+
+
+@pytest.mark.course
+def test_the_page_on_own_parts_goes_from_two_classes_to_an_exported_agent(tmp_path):
+    text = (ROOT / "docs/own-parts.md").read_text("utf-8")
+    assert "success 100%" in run_commands(text, tmp_path, then="import play")
     assert (tmp_path / "runs/corridor/video.gif").exists()
 
 
@@ -68,3 +73,21 @@ def test_a_lessons_page_folds_solutions_and_answers_and_keeps_pictures():
     assert all(part in visible for part in ("def f():", "](07_1.png)", "done"))
     assert pictures == {"07_1.png": b"\0\1\2"}
     assert "<msub>" in hooks["on_page_content"]('<span class="arithmatex">r_t &lt; 1</span>')
+
+
+RECIPES = (ROOT / "docs/recipes.md").read_text("utf-8").split("\n## ")[1:]
+
+
+@pytest.mark.course
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda text: text.partition("\n")[0])
+def test_a_recipe_is_short_and_learns(recipe, tmp_path):
+    out = run_commands(recipe, tmp_path)
+    assert all(len(file.read_text().splitlines()) < 40 for file in tmp_path.glob("[!s]*.py"))
+    mean_return, success = re.findall(r"episodes: return (\S+)(?:.*success (\d+)%)?", out)[-1]
+    # A random policy scores -200 in MountainCar, and about -1,300 with the heavier pendulum.
+    least = {"Your own learner": -180, "Starting from another run": -600}.get(
+        recipe.partition("\n")[0]
+    )
+    assert float(mean_return) > least if least else int(success) >= 80, out
+    for file in tmp_path.glob("runs/*/policy.onnx"):
+        assert [each.name for each in onnx.load(file).graph.input] == ["frame/target"]

@@ -7,8 +7,7 @@ import json
 import pytest
 
 from batchers.agents.algorithms import ALGORITHMS
-from tests.helpers import ROOT
-from tests.interface import public_modules
+from tests.helpers import ROOT, public_modules
 
 PUBLIC = set(public_modules())
 LIBRARY = {
@@ -86,3 +85,5 @@ def test_a_forbidden_import_is_found(code, path):
 def test_an_algorithm_can_be_copied_since_it_uses_public_names_alone(name):
     tree = ast.parse(code_of(ROOT / f"agents/{name}.py"))
     assert not [node for node in ast.walk(tree) if getattr(node, "level", 0)]
+    attributes = [node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    assert not [name for name in attributes if name.startswith("_") and not name.endswith("__")]

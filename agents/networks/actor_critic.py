@@ -1,21 +1,17 @@
 """A policy and a critic for any observation and action space, with or without memory."""
 
 import copy
-import functools
-import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from batchers import Agent, DictTensor, TemporalDictTensor, flatten_space
+from batchers import Agent, DictTensor, TemporalDictTensor
 
 from .encoders import EncoderMaker, Encoders, observe
-from .heads import make_head
-from .layers import Cell, Trunk, linear
-from .masks import mask_of
+from .heads import Heads
+from .layers import Cell, Trunk, layer_widths, linear
 from .own_encoder import on_policy
 
 
@@ -37,6 +33,7 @@ class ActorCritic(Agent):
         net_arch: the widths of the layers after the encoder, in place of two of `hidden_size`.
         share_encoder: whether the critic reads the policy's encoder, and trains it too.
         log_std_init: for a Box, the logarithm of the first deviation, in half-widths of the Box.
+        critic_encoder: makes the critic's encoder, if that differs from the policy's.
     """
 
     def __init__(
@@ -51,35 +48,29 @@ class ActorCritic(Agent):
         net_arch: Sequence[int] | None = None,
         share_encoder: bool = False,
         log_std_init: float = 0.0,
+        critic_encoder: EncoderMaker | None = None,
     ) -> None:
         super().__init__()
         if cell not in (None, "gru", "lstm"):
             raise ValueError(f'cell is {cell!r}. Give "gru", "lstm", or None for no memory.')
-        self.arguments: dict[str, Any] = {
-            "hidden_size": hidden_size,
-            "cell": cell,
-            "critic": critic,
-        }
-        self.arguments |= {"net_arch": net_arch, "share_encoder": share_encoder}
-        widths = [hidden_size] * 2 if net_arch is None else net_arch
+        widths = layer_widths(hidden_size, net_arch)
+        self.arguments: dict[str, Any] = {"net_arch": widths, "cell": cell, "critic": critic}
+        self.arguments["share_encoder"] = share_encoder
         make_encoder = encoder or Encoders
         self.actor = Trunk(on_policy(make_encoder(observation_space)), widths, cell)
-        parts = flatten_space(action_space, "action").items()
-        heads = (make_head(space, self.actor.size, key, log_std_init) for key, space in parts)
-        self.heads: Any = nn.ModuleList(heads)
+        self.heads = Heads(action_space, self.actor.size, log_std_init)
         self.critic: Trunk | None = None
         self.value: nn.Linear | None = None
         if critic:
-            own = (
-                self.actor.encoders if share_encoder else on_policy(make_encoder(observation_space))
-            )
-            self.critic, self.value = Trunk(own, widths, cell), linear(self.actor.size, 1, gain=1.0)
-        self._n_choices: list[Any] = [head.n_choices for head in self.heads]
+            make_encoder = critic_encoder or make_encoder
+            encoders = self.actor.encoders if share_encoder else make_encoder(observation_space)
+            self.critic = Trunk(on_policy(encoders), widths, cell)
+            self.value = linear(self.actor.size, 1, gain=1.0)
 
     def initial_state(self, agent_info: DictTensor, n: int) -> dict[str, Tensor]:
         trunks = {"actor": self.actor, "critic": self.critic}
         return {
-            name: self.heads[0].layer.weight.new_zeros(n, trunk.state_size)
+            name: next(self.heads.parameters()).new_zeros(n, trunk.state_size)
             for name, trunk in trunks.items()
             if trunk is not None and trunk.state_size
         }
@@ -89,7 +80,7 @@ class ActorCritic(Agent):
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         output, next_state = self._outputs(observation, state)
         stochastic = agent_info.get("stochastic")
-        for head, action_mask in self._masked_heads(observation):
+        for head, action_mask in self.heads.with_masks(observation, self.actor.encoders):
             output[head.key] = head.act(output, stochastic, action_mask)
         return output, next_state if state else {}
 
@@ -152,15 +143,15 @@ class ActorCritic(Agent):
             output: what `replay` or `policy` returned.
             actions: the batch, which holds the actions that were taken.
         """
-        return _total(head.log_prob(output, actions[head.key]) for head in self.heads)
+        return self.heads.log_prob(output, actions)
 
     def entropy(self, output: Mapping[str, Tensor]) -> Tensor:
         """The entropy of the policy in `output`, one per step, for the whole action."""
-        return _total(head.entropy(output) for head in self.heads)
+        return self.heads.entropy(output)
 
     def kl(self, old: Mapping[str, Tensor], new: Mapping[str, Tensor]) -> Tensor:
         """KL(old ‖ new) between the policies in two outputs, one per step, for the whole action."""
-        return _total(head.kl(old, new) for head in self.heads)
+        return self.heads.kl(old, new)
 
     def _outputs(
         self, observation: Mapping[str, Tensor], state: Mapping[str, Tensor]
@@ -179,21 +170,9 @@ class ActorCritic(Agent):
     def _parameters_of(
         self, features: Tensor, observation: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
-        heads = self._masked_heads(observation)
+        heads = self.heads.with_masks(observation, self.actor.encoders)
         return {k: v for head, action_mask in heads for k, v in head(features, action_mask).items()}
 
     def _require_no_memory(self) -> None:
         if self.actor.state_size:
             raise ValueError("This agent has a memory, so it needs whole rows. Use replay.")
-
-    def _masked_heads(self, observation: Mapping[str, Tensor]) -> Iterable[tuple[Any, Any]]:
-        """Each head, with its part of the action mask or with `None`."""
-        mask = mask_of(observation, sum(self._n_choices), self.actor.encoders)
-        if mask is None:
-            return zip(self.heads, itertools.repeat(None))
-        ends = itertools.pairwise([0, *itertools.accumulate(self._n_choices)])
-        return zip(self.heads, (mask[:, start:stop] for start, stop in ends), strict=True)
-
-
-def _total(parts: Iterable[Tensor]) -> Tensor:
-    return functools.reduce(torch.add, parts)

@@ -14,6 +14,7 @@ from torch import Tensor, distributed
 T = TypeVar("T")
 
 _together = ContextVar("together", default=False)
+_loss_steps = ContextVar("loss_steps", default=1)
 
 
 @contextlib.contextmanager
@@ -24,6 +25,16 @@ def together(active: bool = True) -> Iterator[None]:
         yield
     finally:
         _together.reset(token)
+
+
+@contextlib.contextmanager
+def loss_over(n_steps: int) -> Iterator[None]:
+    """A block in which this rank's losses are means over `n_steps`, which weights its gradients."""
+    token = _loss_steps.set(n_steps)
+    try:
+        yield
+    finally:
+        _loss_steps.reset(token)
 
 
 def n_ranks() -> int:
@@ -51,8 +62,13 @@ def joined(rows: Tensor) -> Tensor:
     return torch.cat(gathered(rows.detach().to("cpu", copy=True))).to(rows.device)
 
 
-def average_gradients(weights: Sequence[Tensor], n_steps: int) -> None:
-    """Turn the gradient of a mean over this rank's `n_steps` into that of a mean over all."""
+def average_gradients(weights: Sequence[Tensor], n_steps: int | None) -> None:
+    """Turn the gradient of a mean over this rank's `n_steps` into that of a mean over all ranks.
+
+    By default, `n_steps` is that of the surrounding `loss_over`. Where that is 0, it always counts.
+    """
+    if n_steps is None or not _loss_steps.get():
+        n_steps = _loss_steps.get()
     parts = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
     used = parts[0].new_tensor([weight.grad is not None for weight in weights])
     flat = torch.cat([*(part.flatten() for part in parts), used, used.new_ones(1)])

@@ -13,7 +13,7 @@ from batchers.exploration import gaussian_noise, ornstein_uhlenbeck
 
 from .encoders import EncoderMaker, Encoders
 from .heads import BoxScale, per_row
-from .layers import MLP
+from .layers import MLP, layer_widths
 from .squashed_agent import SquashedAgent
 
 Noise = Literal["gaussian", "ornstein-uhlenbeck"]
@@ -46,8 +46,8 @@ class DeterministicAgent(Agent):
         net_arch: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
-        self.arguments = {"hidden_size": hidden_size, "noise": noise, "net_arch": net_arch}
-        self.widths = [hidden_size] * 2 if net_arch is None else list(net_arch)
+        self.widths = layer_widths(hidden_size, net_arch)
+        self.arguments = {"net_arch": self.widths, "noise": noise}
         self.encoders = (encoder or Encoders)(observation_space)
         self.scale = BoxScale(action_space, "td3 or ddpg", self.encoders)
         self.drifts = noise == "ornstein-uhlenbeck"

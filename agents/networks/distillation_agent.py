@@ -17,7 +17,7 @@ from batchers.distributions import Beta, Categorical
 
 from .encoders import EncoderMaker, Encoders
 from .heads import BoxScale, per_row
-from .layers import MLP
+from .layers import MLP, layer_widths
 from .masks import mask_of
 from .own_encoder import on_policy
 
@@ -48,8 +48,8 @@ class DistillationAgent(Agent):
         net_arch: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
-        self.arguments = {"hidden_size": hidden_size, "net_arch": net_arch}
-        self.widths = [hidden_size] * 2 if net_arch is None else list(net_arch)
+        self.widths = layer_widths(hidden_size, net_arch)
+        self.arguments = {"net_arch": self.widths}
         self.encoders = on_policy((encoder or Encoders)(observation_space))
         if isinstance(action_space, spaces.Discrete):
             self.discrete, self.size, self.start = True, int(action_space.n), action_space.start

@@ -1,6 +1,7 @@
 """From an observation of any space to a vector of numbers."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Container, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from batchers import TemporalDictTensor, flatten_space
 
 from .images import Axes, Image, image_axes
+from .own_agent import OwnAgent
 from .own_encoder import OwnEncoder
 from .scaling import OneScale, Standardized, scaling
 
@@ -31,6 +33,8 @@ class Encoders(nn.ModuleList):
         pad_images: whether the convolutions pad an image whose last stride does not fit.
         fixed_scale: the positions of the parts that get one fixed scale and no statistics.
         honours_frame_mask: whether the agent masks its actions by the frame's `action_mask`.
+        without: the keys of the frame that it does not read, such as `frame/velocity`.
+        info_spaces: the info keys that it reads too, with their spaces.
         action_limit: the size from which the agent takes a bound of its actions for infinite.
     """
 
@@ -44,10 +48,13 @@ class Encoders(nn.ModuleList):
         pad_images: bool = True,
         fixed_scale: Container[int] = (),
         honours_frame_mask: bool = True,
+        without: Container[str] = (),
+        info_spaces: Mapping[str, Space[Any]] = {},
         action_limit: float | None = None,
     ) -> None:
         super().__init__()
-        self.spaces: dict[str, Any] = flatten_space(observation_space, "frame")
+        parts = flatten_space(observation_space, "frame") | dict(info_spaces)
+        self.spaces: dict[str, Any] = {k: v for k, v in parts.items() if k not in without}
         self.honours_frame_mask, self.action_limit, self.size = honours_frame_mask, action_limit, 0
         for i, (key, space) in enumerate(self.spaces.items()):
             shape: Any = space.shape
@@ -94,8 +101,10 @@ class _Borrowed(nn.Module):
 def observe(batch: TemporalDictTensor, *networks: nn.Module) -> None:
     """Add the frames of `batch` to the running statistics that `networks` standardise by."""
     mask = batch.mask()
-    for module in (module for network in networks for module in network.modules()):
-        if isinstance(module, OwnEncoder):
+    # A user's agent decides for itself what its layers observe.
+    layers = ([net] if isinstance(net, OwnAgent) else net.modules() for net in networks)
+    for module in itertools.chain(*layers):
+        if isinstance(module, OwnAgent | OwnEncoder):
             module.observe(batch)
         elif isinstance(module, Encoders):
             for key, encoder in zip(module.spaces, module, strict=True):

@@ -4,8 +4,10 @@ A head's `forward` gives the distribution's parameters, which an agent outputs. 
 draws actions `[n, ...]`, and `log_prob`, `entropy` and `kl` give one number per step.
 """
 
+import functools
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,58 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
+from batchers import flatten_space
 from batchers.distributions import Categorical, Gaussian
 
 from .layers import linear
+from .masks import mask_of
 
 _MOST_CHOICES = 4096  # per number of an integer Box
 _NO_BOUND = 1e18  # a bound beyond this, such as the largest float32, stands for none
+
+
+class Heads(nn.ModuleList):
+    """One head for each part of an action space. Together they are the policy's distribution.
+
+    With `n_features=None` the heads have no weights, and only interpret a user's agent's outputs.
+    """
+
+    def __init__(
+        self, action_space: Space[Any], n_features: int | None, log_std_init: float = 0.0
+    ) -> None:
+        super().__init__()
+        self._n_choices: list[int] = []
+        for key, space in flatten_space(action_space, "action").items():
+            self._n_choices.append(n_choices(space, key))
+            if np.dtype(space.dtype).kind == "f":
+                self.append(GaussianHead(space, n_features, key, log_std_init))
+            else:
+                self.append(ChoiceHead(space, n_features, key))
+
+    def with_masks(
+        self, observation: Mapping[str, Tensor], encoder: nn.Module
+    ) -> Iterable[tuple[Any, Tensor | None]]:
+        """Each head, with its part of the observation's action mask or with `None`."""
+        mask = mask_of(observation, sum(self._n_choices), encoder)
+        if mask is None:
+            return zip(self, itertools.repeat(None))
+        ends = itertools.pairwise([0, *itertools.accumulate(self._n_choices)])
+        return zip(self, (mask[:, start:stop] for start, stop in ends), strict=True)
+
+    def log_prob(self, output: Mapping[str, Tensor], actions: Mapping[str, Tensor]) -> Tensor:
+        """log π(a|s) of the whole action, one per step."""
+        heads: Iterable[Any] = self
+        return _total(head.log_prob(output, actions[head.key]) for head in heads)
+
+    def entropy(self, output: Mapping[str, Tensor]) -> Tensor:
+        """The entropy of the whole action, one per step."""
+        heads: Iterable[Any] = self
+        return _total(head.entropy(output) for head in heads)
+
+    def kl(self, old: Mapping[str, Tensor], new: Mapping[str, Tensor]) -> Tensor:
+        """KL(old ‖ new) of the whole action, one per step."""
+        heads: Iterable[Any] = self
+        return _total(head.kl(old, new) for head in heads)
 
 
 class ChoiceHead(nn.Module):
@@ -28,12 +76,13 @@ class ChoiceHead(nn.Module):
     impossible: Tensor
     places: Tensor
 
-    def __init__(self, space: Any, n_features: int, key: str) -> None:
+    def __init__(self, space: Any, n_features: int | None, key: str) -> None:
         super().__init__()
         self.key, self.logits_key = key, "logits" + key.removeprefix("action")
         start, counts = _choices(space, key)
         self.shape = (*counts.shape, int(counts.max()))  # shorter choices are padded
-        self.layer = linear(n_features, math.prod(self.shape), gain=0.01)
+        if n_features is not None:
+            self.layer = linear(n_features, math.prod(self.shape), gain=0.01)
         impossible = np.arange(self.shape[-1]) >= counts[..., None]
         self.register_buffer("start", torch.as_tensor(start), persistent=False)
         self.register_buffer("impossible", torch.as_tensor(impossible), persistent=False)
@@ -44,9 +93,22 @@ class ChoiceHead(nn.Module):
         self.register_buffer("places", torch.as_tensor(places), persistent=False)
 
     def forward(self, features: Tensor, action_mask: Tensor | None) -> dict[str, Tensor]:
-        logits = self.layer(features)
+        return self._masked(self.layer(features), action_mask)
+
+    def read(self, output: Mapping[str, Tensor], action_mask: Tensor | None) -> dict[str, Tensor]:
+        """What `forward` gives, from the logits that a user's agent has output."""
+        logits = output[self.logits_key].flatten(1)
+        if self.padded and logits.shape[1] == self.n_choices:  # one choice after another
+            logits = logits[:, self.places]
+        return self._masked(logits, action_mask)
+
+    def expected(self) -> dict[str, list[tuple[int, ...]]]:
+        """The outputs that `read` needs, and the shapes that one row of each may have."""
+        return {self.logits_key: [self.shape, (self.n_choices,)]}
+
+    def _masked(self, logits: Tensor, action_mask: Tensor | None) -> dict[str, Tensor]:
         if len(self.shape) > 1:
-            logits = logits.view(-1, *self.shape)
+            logits = logits.reshape(-1, *self.shape)
         if self.padded:
             logits = logits.masked_fill(self.impossible, torch.finfo(logits.dtype).min)
         # The mask goes into the logits, so that the loss uses the distribution that acted.
@@ -86,11 +148,10 @@ class ChoiceHead(nn.Module):
 class GaussianHead(nn.Module):
     """A Box of floats. Where it has bounds, the first policy is centred on it and as wide."""
 
-    n_choices = 0  # it takes no part of an action mask
     centre: Tensor
     scale: Tensor
 
-    def __init__(self, space: Any, n_features: int, key: str, log_std_init: float) -> None:
+    def __init__(self, space: Any, n_features: int | None, key: str, log_std_init: float) -> None:
         super().__init__()
         self.key, self.shape = key, space.shape
         self.mean_key, self.std_key = (n + key.removeprefix("action") for n in ("mean", "log_std"))
@@ -99,12 +160,23 @@ class GaussianHead(nn.Module):
         centre = torch.where(bounded, (low + high) / 2, torch.zeros_like(low).clamp(low, high))
         self.register_buffer("centre", centre, persistent=False)
         self.register_buffer("scale", torch.where(bounded, (high - low) / 2, 1), persistent=False)
-        self.layer = linear(n_features, len(low), gain=0.01)
-        self.log_std = nn.Parameter(self.scale.log() + log_std_init)
+        if n_features is not None:
+            self.layer = linear(n_features, len(low), gain=0.01)
+            self.log_std = nn.Parameter(self.scale.log() + log_std_init)
 
     def forward(self, features: Tensor, action_mask: Tensor | None) -> dict[str, Tensor]:
         mean = self.centre + self.scale * self.layer(features)
         return {self.mean_key: mean, self.std_key: self.log_std.expand_as(mean)}
+
+    def read(self, output: Mapping[str, Tensor], action_mask: Tensor | None) -> dict[str, Tensor]:
+        """What `forward` gives, from the mean and the `log_std` that a user's agent has output."""
+        mean, size = output[self.mean_key], len(self.scale)
+        log_std = output[self.std_key].expand_as(mean)  # it may be the same for all rows
+        return {self.mean_key: mean.reshape(-1, size), self.std_key: log_std.reshape(-1, size)}
+
+    def expected(self) -> dict[str, list[tuple[int, ...]]]:
+        """The outputs that `read` needs, and the shapes that one row of each may have."""
+        return {self.mean_key: [self.shape, (len(self.scale),)], self.std_key: []}
 
     def act(
         self, output: Mapping[str, Tensor], stochastic: Tensor | None, action_mask: Tensor | None
@@ -149,15 +221,6 @@ class BoxScale(nn.Module):
         return self.low + (unit.reshape(-1, *self.low.shape) + 1) * (self.high - self.low) / 2
 
 
-def make_head(
-    space: Space[Any], n_features: int, key: str, log_std_init: float
-) -> ChoiceHead | GaussianHead:
-    """The head for the action `key`."""
-    if np.dtype(space.dtype).kind == "f":
-        return GaussianHead(space, n_features, key, log_std_init)
-    return ChoiceHead(space, n_features, key)
-
-
 def per_row(condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
     """`chosen` `[n, ...]` in the rows where `condition` `[n]` holds, `otherwise` in the rest."""
     return torch.where(condition.bool().view(-1, *[1] * (chosen.ndim - 1)), chosen, otherwise)
@@ -192,3 +255,7 @@ def _choices(space: Any, key: str) -> tuple[Any, Any]:
             "Box of floats instead, and round in gymnasium.wrappers.TransformAction."
         )
     return space.low.astype(np.int64), counts.astype(np.int64)
+
+
+def _total(parts: Iterable[Tensor]) -> Tensor:
+    return functools.reduce(torch.add, parts)

@@ -21,6 +21,11 @@ def linear(n_in: int, n_out: int, gain: float = math.sqrt(2)) -> nn.Linear:
     return layer
 
 
+def layer_widths(hidden_size: int, net_arch: Sequence[int] | None, n_layers: int = 2) -> list[int]:
+    """The widths of a network's hidden layers: `net_arch`, or else `n_layers` of `hidden_size`."""
+    return [hidden_size] * n_layers if net_arch is None else list(net_arch)
+
+
 class Trunk(nn.Module):
     """An encoder, then layers of these `widths`. With a `cell`, the last of them is recurrent.
 

@@ -1,8 +1,10 @@
-"""Where an observation says which actions are legal."""
+"""Which actions there are, and where an observation says which of them are legal."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
+from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 _IN_FRAME = "frame/action_mask"
@@ -31,3 +33,15 @@ def mask_of(observation: Mapping[str, Tensor], n_choices: int, encoder: nn.Modul
             "ask for it."
         )
     return mask
+
+
+def require_discrete(action_space: Space[Any]) -> tuple[int, int]:
+    """The first action and the number of actions of a space that DQN can act in."""
+    if not isinstance(action_space, spaces.Discrete):
+        bounded = isinstance(action_space, spaces.Box) and action_space.is_bounded()
+        others = "ddpg or ppo" if bounded and "float" in str(action_space.dtype) else "ppo"
+        raise ValueError(
+            f"dqn cannot act in {action_space}: it needs a Discrete space, to value each "
+            f"action. Use {others} for this environment."
+        )
+    return int(action_space.start), int(action_space.n)

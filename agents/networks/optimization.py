@@ -11,7 +11,7 @@ from batchers import DictTensor, TemporalDictTensor
 from batchers.losses import masked_normalize
 from batchers.normalization import RewardNormalizer
 
-from .collectives import average_gradients, gathered, joined, n_ranks, rank
+from .collectives import average_gradients, gathered, joined, loss_over, n_ranks, rank
 
 Rows = TypeVar("Rows", bound=DictTensor)
 
@@ -20,11 +20,12 @@ def gradient_step(
     optimizer: torch.optim.Optimizer,
     loss: Tensor,
     max_grad_norm: float = math.inf,
-    n_steps: int = 1,
+    n_steps: int | None = None,
 ) -> None:
     """Minimise `loss` by one step, and give gradients to the optimizer's own weights only.
 
-    With several ranks, each one's loss counts by the `n_steps` that it is a mean over.
+    Under `torchrun`, the gradients of all ranks are averaged. Each counts by the `n_steps` that its
+    loss is a mean over: by default, those of the current minibatch, or else of the current batch.
     """
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     weights = [weight for weight in weights if weight.requires_grad]
@@ -47,15 +48,19 @@ def adam(network: torch.nn.Module, learning_rate: float) -> torch.optim.Adam:
 def minibatches(data: Rows, n_rows: int, n_epochs: int) -> Iterator[Rows]:
     """Each row of `data` once per epoch, shuffled, in equal parts of at most `n_rows`.
 
-    Several ranks shuffle all their rows as one, and each gets its own of a part, which may be none.
+    Several ranks shuffle all their rows as one, and each gets its own rows of a minibatch. A rank
+    that has none gets a stand-in, whose gradient `gradient_step` gives no weight.
     """
     counts = gathered(data.n_elems())
     first, total = sum(counts[: rank()]), sum(counts)
     for _ in range(n_epochs):
         for rows in gathered(torch.randperm(total))[0].tensor_split(math.ceil(total / n_rows)):
-            if len(counts) > 1:
-                rows = rows[(rows >= first) & (rows < first + data.n_elems())] - first
-            yield data[rows]
+            if len(counts) == 1:
+                yield data[rows]
+                continue
+            part = data[rows[(rows >= first) & (rows < first + data.n_elems())] - first]
+            with loss_over(n_real_steps(part)):
+                yield part if part.n_elems() else data[:1]
 
 
 def n_real_steps(data: DictTensor) -> int:

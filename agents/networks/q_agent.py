@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from gymnasium import Space, spaces
+from gymnasium import Space
 from torch import Tensor
 
 from batchers import Agent, DictTensor
 from batchers.exploration import epsilon_greedy
 
 from .encoders import EncoderMaker, ready_made
-from .layers import MLP, Cell, Trunk
-from .masks import mask_of
+from .layers import MLP, Cell, Trunk, layer_widths
+from .masks import mask_of, require_discrete
 
 
 class QAgent(Agent):
@@ -44,27 +44,16 @@ class QAgent(Agent):
         cell: Cell | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(action_space, spaces.Discrete):
-            bounded = isinstance(action_space, spaces.Box) and action_space.is_bounded()
-            others = "ddpg or ppo" if bounded and "float" in str(action_space.dtype) else "ppo"
-            raise ValueError(
-                f"dqn cannot act in {action_space}: it needs a Discrete space, to value each "
-                f"action. Use {others} for this environment."
-            )
-        self.arguments = {
-            "hidden_size": hidden_size,
-            "normalize_observation": normalize_observation,
-            "net_arch": net_arch,
-            "cell": cell,
-        }
-        self.start, self.n_actions = int(action_space.start), int(action_space.n)
+        self.start, self.n_actions = require_discrete(action_space)
         encoder = ready_made(encoder, image_size=512, normalize=normalize_observation)
         self.encoders = encoder(observation_space)
-        if net_arch is None:
-            only_images = getattr(self.encoders, "only_images", False)
-            net_arch = [hidden_size] * (bool(cell) if only_images else 2)
-        self.memory = Trunk(self.encoders, net_arch, cell, self.n_actions) if cell else None
-        sizes = [self.memory.size] if self.memory else [self.encoders.size, *net_arch]
+        # The convolutions already end in a hidden layer, so images need only a recurrent one.
+        n_layers = int(bool(cell)) if getattr(self.encoders, "only_images", False) else 2
+        widths = layer_widths(hidden_size, net_arch, n_layers)
+        self.arguments: dict[str, Any] = {"net_arch": widths, "cell": cell}
+        self.arguments["normalize_observation"] = normalize_observation
+        self.memory = Trunk(self.encoders, widths, cell, self.n_actions) if cell else None
+        sizes = [self.memory.size] if self.memory else [self.encoders.size, *widths]
         self.layers = MLP([*sizes, self.n_actions], torch.relu)
 
     def initial_state(self, agent_info: DictTensor, n: int) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from batchers.distributions import SquashedGaussian, rand
 
 from .encoders import EncoderMaker, Encoders
 from .heads import BoxScale, per_row
-from .layers import MLP
+from .layers import MLP, layer_widths
 
 
 class SquashedAgent(Agent):
@@ -39,8 +39,8 @@ class SquashedAgent(Agent):
         net_arch: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
-        self.arguments = {"hidden_size": hidden_size, "net_arch": net_arch}
-        self.widths = [hidden_size] * 2 if net_arch is None else list(net_arch)
+        self.widths = layer_widths(hidden_size, net_arch)
+        self.arguments = {"net_arch": self.widths}
         self.encoders = (encoder or Encoders)(observation_space)
         self.scale = BoxScale(action_space, "sac", self.encoders)
         self.layers = MLP([self.encoders.size, *self.widths, 2 * self.scale.size], torch.relu)

@@ -1,9 +1,12 @@
 """What every algorithm needs besides its mathematics: settings, a task, and the record of a run."""
 
 from ..settings.config import TrainingConfig, seed_for
-from .in_flight import Overlap
+from ..settings.flags import Part
+from .building import build_actor_critic, build_q_agent, is_recurrent
 from .learner import BaseLearner
+from .loops import train_off_policy, train_on_policy
 from .metrics import OnLog, Progress
+from .overlap import Overlap
 from .run import Run
 from .task import Task, successor
 
@@ -11,10 +14,16 @@ __all__ = [
     "BaseLearner",
     "OnLog",
     "Overlap",
+    "Part",
     "Progress",
     "Run",
     "Task",
     "TrainingConfig",
+    "build_actor_critic",
+    "build_q_agent",
+    "is_recurrent",
     "seed_for",
     "successor",
+    "train_off_policy",
+    "train_on_policy",
 ]

@@ -60,6 +60,8 @@ def restored(value: Any, saved: Snapshot) -> Any:
     kind, contents = saved
     if kind == "scalar":
         return contents
+    if kind == "initial":
+        return restored(value, contents)
     if kind in ("array", "number"):
         array = contents.numpy().copy()
         if isinstance(value, np.ndarray) and value.shape == array.shape and value.flags.writeable:
@@ -94,6 +96,23 @@ def restored(value: Any, saved: Snapshot) -> Any:
     return value
 
 
+def kinds_in(state: Any) -> set[str]:
+    """The kinds of all the snapshots within one."""
+    kind, contents = state
+    if kind == "dict":
+        contents = [part for pair in contents for part in pair]
+    parts = contents.values() if kind == "object" else contents
+    is_container = kind in ("list", "tuple", "set", "deque", "dict", "object")
+    return {kind}.union(*map(kinds_in, parts)) if is_container else {kind}
+
+
+def has_tensors(state: Snapshot) -> bool:
+    """Whether a snapshot holds anything that `==` cannot compare."""
+    return bool(
+        kinds_in(state) & {"tensor", "array", "number", "generator", "module", "state_dict"}
+    )
+
+
 def module_attributes(network: nn.Module, seen: set[int]) -> dict[str, dict[str, Snapshot]]:
     """For each layer that is not batchers' own, what it holds outside the `state_dict`."""
     seen = seen | {id(part) for part in network.state_dict(keep_vars=True).values()}
@@ -108,10 +127,25 @@ def module_attributes(network: nn.Module, seen: set[int]) -> dict[str, dict[str,
     return found
 
 
-def load_module_attributes(network: nn.Module, saved: Mapping[str, Mapping[str, Snapshot]]) -> None:
-    """Restore what `module_attributes` gave."""
+def load_module_attributes(
+    network: nn.Module, saved: Mapping[str, Mapping[str, Snapshot]], same_spaces: bool = True
+) -> None:
+    """Restore what `module_attributes` gave.
+
+    In a network for other spaces, what its constructor may have derived from them stays: plain
+    values that training never changed, and tensors and arrays of another shape.
+    """
     for path, layer in network.named_modules():
-        _restore_members(layer, saved.get(path, {}))
+        states = saved.get(path, {}).items()
+        kept = {k: v for k, v in states if same_spaces or _fits(getattr(layer, k, None), v)}
+        _restore_members(layer, kept)
+
+
+def _fits(value: Any, saved: Snapshot) -> bool:
+    kind, contents = saved
+    if kind in ("tensor", "array"):
+        return tuple(getattr(value, "shape", ())) == contents.shape
+    return kind not in ("initial", "number")
 
 
 def path_to(target: object, value: Any, path: str, depth: int = 8) -> str | None:
@@ -156,7 +190,7 @@ def _restore_members(owner: Any, saved: Mapping[str, Snapshot]) -> None:
     for name, state in saved.items():
         old = getattr(owner, name, None) if captured is None else captured.get(name)
         new = restored(old, state)
-        is_same = new is old or (type(new) is type(old) and state[0] == "scalar" and new == old)
+        is_same = new is old or (type(new) is type(old) and type(new) in _SCALARS and new == old)
         if captured is None and not is_same:
             set_attribute: Any = setattr if isinstance(owner, nn.Module) else object.__setattr__
             set_attribute(owner, name, new)  # a frozen dataclass refuses its own setattr

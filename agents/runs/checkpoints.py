@@ -3,15 +3,15 @@
 import os
 import zipfile
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from batchers import DictTensor
+from batchers import DictTensor, TemporalDictTensor
 
 from .upgrades import CHECKPOINT_VERSION, upgraded
 
@@ -40,6 +40,16 @@ def storable(value: Any, path: str = "") -> Any:
             "cannot hold. Have its state_dict give tensors, numbers, text, lists and dicts."
         )
     return value
+
+
+def batch_state(batch: TemporalDictTensor) -> dict[str, Any]:
+    """`batch` as plain dicts of tensors."""
+    return {"steps": dict(batch), "lengths": batch.lengths, "info": dict(batch.info)}
+
+
+def batch_from_state(state: Mapping[str, Any]) -> TemporalDictTensor:
+    """A copy of the batch that gave `batch_state`."""
+    return TemporalDictTensor(state["steps"], state["lengths"], state["info"]).clone()
 
 
 def load_checkpoint(file: Path) -> dict[str, Any]:
@@ -86,6 +96,20 @@ def _verify(file: Path, saved: dict[str, Any]) -> None:
                         pass
 
 
+def misfit(network: nn.Module, saved: Mapping[str, Tensor]) -> str | None:
+    """What keeps `network` from loading the `state_dict` `saved`, in words, if anything does."""
+    own = network.state_dict()
+    problems = [
+        f'"{key}" has shape {list(saved[key].shape)} there, and {list(own[key].shape)} here'
+        for key in own
+        if key in saved and saved[key].shape != own[key].shape
+    ]
+    problems += [f'"{key}" is missing there' for key in own if key not in saved]
+    problems += [f'"{key}" is missing here' for key in saved if key not in own]
+    more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
+    return "; ".join(problems[:3]) + more or None
+
+
 def saved_step(file: Path) -> int:
     """The step of a checkpoint, without reading its tensors; 0 if it cannot be told."""
     try:
@@ -107,10 +131,12 @@ def replace(file: Path, write: Callable[[BinaryIO], object]) -> None:
             os.fsync(stream.fileno())
         partial.replace(file)
     except OSError as error:
-        name = str(file).removesuffix(".new")
+        fix = " If another program has it open, close it there." * isinstance(
+            error, PermissionError
+        )
         raise OSError(
             error.errno,
-            f"Could not write {name}: {error.strerror}. Any earlier one is intact.",
+            f"Could not write {file}: {error.strerror}.{fix} Any earlier one is intact.",
         ) from None
     finally:
         partial.unlink(missing_ok=True)

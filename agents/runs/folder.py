@@ -18,7 +18,7 @@ import filelock
 from ..settings.config import INCIDENTAL, TrainingConfig
 from ..settings.flags import wrappers_from_json
 from ..settings.keywords import from_json
-from ..settings.names import PARTS
+from ..settings.names import LISTS_OF_PARTS, PARTS
 from .checkpoints import check_version, load_checkpoint, replace
 
 CONFIG_VERSION = 2
@@ -129,8 +129,7 @@ def read_settings(file: Path) -> dict[str, Any]:
 
 def as_python(settings: dict[str, Any]) -> dict[str, Any]:
     """The `settings` of a file, with the keyword arguments in them as Python's values."""
-    decode = {"env_kwargs": from_json, "wrappers": wrappers_from_json}
-    decode["train_wrappers"] = wrappers_from_json
+    decode = {"env_kwargs": from_json} | dict.fromkeys(LISTS_OF_PARTS, wrappers_from_json)
     return {key: decode[key](value) if key in decode else value for key, value in settings.items()}
 
 
@@ -168,7 +167,8 @@ def load_part(part: Any, state: dict[str, Any], file: Path) -> None:
     except RuntimeError as error:
         raise ValueError(
             f"The weights in {file} do not fit: {str(error).splitlines()[:2][-1].strip()} "
-            "Restore the environment, or the config.json, that they were trained with."
+            "Restore the environment, or the config.json, that they were trained with. To play "
+            "spaces of other sizes, train a network whose weights do not depend on those."
         ) from None
 
 

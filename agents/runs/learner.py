@@ -1,13 +1,13 @@
-"""What a learner must do to be saved and resumed."""
+"""The base class of every algorithm's `Learner`: what the loops call, and what a run saves."""
 
 import copy
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from batchers import Agent, NStep
+from batchers import Agent, TemporalDictTensor
 from batchers.normalization import RewardNormalizer
 
 from .attributes import TORCH_ATTRIBUTES
@@ -16,19 +16,44 @@ from .attributes import TORCH_ATTRIBUTES
 class BaseLearner:
     """Holds all that an algorithm learns and remembers, each part as an attribute.
 
+    A learner is made from the run's `Config` and `Task`. In each iteration, a training loop calls
+    `agent_info`, `store` and `update`.
+
     Every attribute that has a `state_dict` is saved under its name: networks, optimizers, a buffer.
     A run also saves the other attributes: tensors, arrays, numbers, random generators, and
     containers or objects of your own that hold any of these.
 
     Attributes:
         agent: is saved, and is what `load_agent` gives.
+        batch: the latest batch, if `store` keeps it. It is not saved.
     """
 
     agent: Agent
+    batch: TemporalDictTensor
+
+    def agent_info(self, step: int) -> Mapping[str, Any] | None:
+        """The `agent_info` of the batch that starts at `step`, such as an exploration rate."""
+        return None
+
+    def store(self, batch: TemporalDictTensor) -> None:
+        """Take in a new batch. An on-policy learner keeps it, and others fill a replay buffer.
+
+        A subclass can override this to change what is learned from, such as the rewards.
+        """
+        self.batch = batch
+
+    def update(self, step: int, n_new: int) -> Mapping[str, Tensor | float]:
+        """Learn from what has been stored, and return the numbers to log.
+
+        Args:
+            step: the environment steps of the run so far.
+            n_new: how many of them the latest batch has added.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no update(step, n_new).")
 
     @property
     def actor(self) -> Agent:
-        """Plays in training and evaluation: `agent`, or a part of it that shares its weights."""
+        """Plays in training and evaluation: `agent`, or a module that shares its weights."""
         actor: Agent = vars(self)["actor"]
         if actor is not self.agent and type(actor) is type(self.agent):  # from `for_acting`
             attributes = vars(self.agent).items()
@@ -47,13 +72,15 @@ class BaseLearner:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load every part. Raises `KeyError` with the name of one that `state` lacks."""
         for name, part in self._parts().items():
-            if isinstance(part, NStep) and name not in state:
-                continue  # checkpoints before format 3 have no waiting steps
             # An optimizer keeps the tensors that it is given, which would hold their file open.
             keeps = isinstance(part, torch.optim.Optimizer)
             part.load_state_dict(copy.deepcopy(state[name]) if keeps else state[name])
-        for each, sums in zip(self._normalizers(), state.get("running_sums", ()), strict=False):
+        for each, sums in zip(self._normalizers(), state["running_sums"], strict=False):
             each.running = dict(sums)
+
+    def named_networks(self) -> dict[str, nn.Module]:
+        """The networks and the normalisers, by name."""
+        return {name: part for name, part in self._parts().items() if isinstance(part, nn.Module)}
 
     def learned_parts(self) -> list[str]:
         """The names of the networks and the optimizers."""
@@ -61,9 +88,11 @@ class BaseLearner:
         return [name for name, part in self._parts().items() if isinstance(part, kinds)]
 
     def _parts(self) -> dict[str, Any]:
-        attributes = vars(self).items()
-        return {k: v for k, v in attributes if hasattr(v, "state_dict") and k != "actor"}
+        """The attributes that have a `state_dict`, without other names for the agent or actor."""
+        aliases = id(self.agent), id(vars(self).get("actor"))
+        attributes = ((k, v) for k, v in vars(self).items() if hasattr(v, "state_dict"))
+        return {k: v for k, v in attributes if k == "agent" or id(v) not in aliases}
 
     def _normalizers(self) -> list[RewardNormalizer]:
-        networks = (part for part in self._parts().values() if isinstance(part, nn.Module))
-        return [m for net in networks for m in net.modules() if isinstance(m, RewardNormalizer)]
+        layers = (layer for net in self.named_networks().values() for layer in net.modules())
+        return [layer for layer in layers if isinstance(layer, RewardNormalizer)]

@@ -12,10 +12,10 @@ from ..networks.collectives import together
 from ..settings.config import TrainingConfig, seed_for
 from .global_rng import others_turn
 from .learner import BaseLearner
-from .metrics import OnLog, Progress
+from .metrics import Metrics, OnLog, Progress
 from .periodic_evaluation import PeriodicEvaluation
 from .rendering import film
-from .saving import Saver
+from .saver import Saver
 from .task import Task
 
 _PROGRESS_EVERY = 1.0  # seconds between two calls of `progress`, where rows are further apart
@@ -47,10 +47,12 @@ class Journal:
         self._shown: dict[str, float] = {}
         self._filmed, self._reported = step, time.monotonic()
 
-    def note(self, step: int, row: dict[str, float] | None, recent: list[float]) -> None:
+    def note(self, step: int, row: dict[str, float] | None, metrics: Metrics) -> None:
         """After an iteration: log `row`, if there is one, and see to whatever is due."""
-        if recent:
-            self._shown["train"] = fmean(recent)
+        if metrics.recent:
+            self._shown["train"] = fmean(metrics.recent)
+        if metrics.recent_successes:
+            self._shown["train success"] = fmean(metrics.recent_successes)
         if row is not None:
             self.write(step, row)
         if row is not None or time.monotonic() - self._reported >= _PROGRESS_EVERY:
@@ -59,9 +61,8 @@ class Journal:
         if step - self._filmed >= (self._config.video_every or math.inf):
             self._filmed = step
             seed = seed_for(self._config, "video")  # one episode each time, so that clips compare
-            clip = film(self._learner.agent, self._task, 1, seed, _CLIP_STEPS).gif
+            clip = film(self._learner.actor, self._task, 1, seed, _CLIP_STEPS).gif
             self.logger.add_image("eval/clip", clip, step)
-        self.saver.catch_up()
 
     def write(self, step: int, row: dict[str, float]) -> None:
         """Log `row`, and show it to `on_log`."""
@@ -89,6 +90,8 @@ class Journal:
         if self.evaluation and (result := self.evaluation.poll(blocking)):
             step, row = result
             self._shown["eval"] = row.get("eval/return_against_random", row["eval/return"])
+            if "eval/success_rate" in row:
+                self._shown["eval success"] = row["eval/success_rate"]
             self.write(step, row)
         self.ended |= bool(self.evaluation and self.evaluation.failure)
 

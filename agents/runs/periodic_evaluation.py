@@ -11,8 +11,8 @@ from ..settings.config import TrainingConfig, seed_for
 from .checkpoints import load_checkpoint
 from .global_rng import own_turn
 from .learner import BaseLearner
-from .saving import Saver
-from .scoring import Scorer, is_cooperative, returns_by_player
+from .saver import Saver
+from .scoring import Scorer, is_cooperative, returns_by_player, success_rate
 from .task import Task
 
 _ATTEMPTS = 3  # failures in a row, after which the run ends
@@ -79,6 +79,8 @@ class PeriodicEvaluation:
         self._playing, self._evaluated, self._n_failures = None, weights["step"], 0
         score = episodes["return"].mean().item()
         row = {"eval/return": score, "eval/length": episodes["length"].float().mean().item()}
+        if (rate := success_rate(episodes)) is not None:
+            row["eval/success_rate"] = rate
         by_player = returns_by_player(episodes, self._task.players)
         row |= {f"eval/return/{name}": value for name, value in by_player.items()}
         if self._is_cooperative is None and (found := is_cooperative(episodes)) is not None:

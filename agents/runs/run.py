@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +13,9 @@ from batchers import EpisodeBatcher, Logger, SegmentBatcher, TemporalDictTensor
 
 from ..networks.collectives import gathered, n_ranks, rank
 from ..settings.config import TrainingConfig, require_within_limits, seed_for
-from ..settings.names import algorithm_name
+from ..settings.names import algorithm_name, name_of, resolve
+from .building import AnyLearner, make_learner, own_learner_class
+from .callbacks import Callbacks, WaitingBatcher
 from .checkpoints import storable
 from .distributed import device_of_rank, joined_ranks
 from .folder import create_run, last_checkpoint, load_part, occupied, write_config
@@ -26,9 +29,10 @@ from .nan_checks import require_learnable
 from .periodic_evaluation import PeriodicEvaluation
 from .provenance import code_digest, write_record
 from .rendering import film
-from .saving import Saver
+from .saver import Saver
 from .signals import Stopper
 from .task import Task
+from .warm_start import initialize, read_initial
 
 AnyBatcher = TypeVar("AnyBatcher", SegmentBatcher, EpisodeBatcher)
 
@@ -36,7 +40,10 @@ _LOG_POINTS = 500  # how many times a run logs its training metrics, at most
 
 
 class Run:
-    """The record of one run. Enter it, build a learner and `start`. Then `check` and `record`.
+    """The record of one run. Give it to `train_on_policy` or `train_off_policy`.
+
+    In a loop of your own, enter it, build a learner and call `start`. Then call `check` and
+    `record` in each iteration.
 
     Inside the block, the global generators are seeded. Nothing is written before `start`, and
     evaluation cannot change what training does. Under `torchrun` every rank has a `Run`, and the
@@ -67,7 +74,8 @@ class Run:
             require_within_limits(config)
         self._loop = inspect.stack(0)[1].frame.f_globals  # those of the module that trains
         self.step = self.n_new = 0
-        self._config, self._resume, self._callbacks = config, resume, (progress, on_log)
+        self._config, self._resume, self._reporters = config, resume, (progress, on_log)
+        self._learner_class: type | None = None  # the algorithm's own, once `make_learner` knows it
         self._folder = Path(config.logdir or "")
         self._journal: Journal | None = None
         self._in_flight: InFlight | None = None
@@ -84,7 +92,10 @@ class Run:
                     stack.enter_context(occupied(self._folder))
                 gathered(None)  # the other ranks wait for that
                 self._restored = last_checkpoint(self._folder, self._config)
-            self.task = Task(self._config, self._restored)
+            source = None if self._restored else self._config.init_from
+            self._initial = read_initial(source) if source else {}
+            inherited = {k: v for k, v in self._initial.items() if k in ("agent", "encoder_format")}
+            self.task = Task(self._config, self._restored or inherited)
             if difference := self.task.difference(self._restored):
                 raise ValueError(f"{difference} Register it as it was, or start a new run.")
             self._resources = stack.pop_all()
@@ -98,7 +109,12 @@ class Run:
     @property
     def remaining(self) -> float:
         """The share of the steps that is still to come: from 1 down to 0."""
-        return 0.0 if self._ended else max(0.0, 1 - self.step / self._config.steps)
+        return 0.0 if self._ended else self._config.fraction_remaining(self.step)
+
+    def make_learner(self, learner_class: type[AnyLearner]) -> AnyLearner:
+        """The algorithm's learner, or that of the subclass which the `learner` setting names."""
+        self._learner_class = learner_class
+        return make_learner(learner_class, self._config, self.task)
 
     def start(self, learner: BaseLearner, kind: type[AnyBatcher], **settings: Any) -> AnyBatcher:
         """Begin or resume the run. Returns a batcher of this `kind`, which plays `learner.actor`.
@@ -107,19 +123,33 @@ class Run:
         rank gets its share of `n_envs`.
         """
         self._learner, saved, self._restored = learner, self._restored, {}
+        if (subclass := own_learner_class(self._config)) and not isinstance(learner, subclass):
+            raise ValueError(
+                f"learner is {name_of(subclass)}, but this algorithm's train builds its own. Have "
+                "it call run.make_learner(Learner), or leave learner out."
+            )
         self._state = LearnerState(learner)
+        callbacks = [(resolve("callbacks", part), own) for part, own in self._config.callbacks]
+        self._callbacks = Callbacks(callbacks)
         if self.task.conventions.refuses_misleading_parts:
             self._state.require_saveable()
-        self._identify(learner)
+        self._identify(learner, [part for part, _ in callbacks])
         if self._config.video_every:
-            film(learner.agent, self.task, 1, 0, max_steps=1)  # if it cannot draw, say so now
+            film(learner.actor, self.task, 1, 0, max_steps=1)  # if it cannot draw, say so now
         own = self._restore(saved) if saved else {}  # a run without a checkpoint starts from 0
+        if self._initial and self._config.init_from:
+            initialize(learner, self._initial, self._config.init_from)
+            self._initial = {}
         if not saved and n_ranks() > 1:  # a network may have drawn from a generator of its own
             self._state.load_state_dict(gathered(storable(self._state.state_dict()))[0])
         settings = self._batcher_settings(f"training {rank()}" if rank() else "training") | settings
         if "n_envs" in settings:
             settings["n_envs"] = len(range(rank(), settings["n_envs"], n_ranks()))
-        batcher = kind(learner.actor, self.task.env(training=True), **settings)
+        env = self.task.env(training=True)
+        if self.task.conventions.logs_success:
+            env = self.task.env_with_success(training=True)
+            settings["info_keys"] = [*settings["info_keys"], *self.task.success_keys]
+        batcher = kind(learner.actor, env, **settings)
         self._batcher: SegmentBatcher | EpisodeBatcher = self._resources.enter_context(batcher)
         if isinstance(batcher, SegmentBatcher):
             self._in_flight = InFlight(batcher, settings.get("max_pending", 1), self.check)
@@ -140,10 +170,10 @@ class Run:
         self._started = True
         return batcher
 
-    def next_in_flight(self) -> TemporalDictTensor:
+    def next_in_flight(self, agent_info: Mapping[str, Any] | None = None) -> TemporalDictTensor:
         """The next segments, checked. `max_pending` requests go on, and checkpoints hold them."""
         assert self._in_flight is not None
-        return self._in_flight.next()
+        return self._in_flight.next(agent_info)
 
     def check(self, batch: TemporalDictTensor) -> TemporalDictTensor:
         """`batch`, unless a reward or an observation in it is NaN, or too large to learn from."""
@@ -158,18 +188,20 @@ class Run:
         self.n_new = sum(gathered(int(batch.lengths.sum())))
         self.step += self.n_new
         lag = self._batcher.policy_version - 1 - batch.info["policy_version"].double().mean()
+        lag /= 2 if self._callbacks else 1  # since `_call_back` sends the weights a second time
         self._metrics.add(batch, ({"policy_lag": lag} if batch.n_elems() else {}) | metrics)
+        asked_to_end = self._call_back(batch)
         is_due = self.step - self._metrics.logged >= self._config.steps / _LOG_POINTS
         row, journal = self._metrics.row(self.step) if is_due else None, self._journal
 
         self._can_save = n_ranks() == 1  # several save only where all of them know of the stop
         if journal:
-            journal.note(self.step, row, list(self._metrics.recent))
-        own = journal and journal.ended, journal and journal.saver.is_rested()
-        ended, rested, signals = zip(*gathered((*own, self._stopper.received)), strict=True)
+            journal.note(self.step, row, self._metrics)
+        own = asked_to_end or (journal and journal.ended), journal and journal.saver.may_save()
+        ended, may_save, signals = zip(*gathered((*own, self._stopper.received)), strict=True)
         self._ended = any(ended)
         if self.step - self._saved >= self._config.eval_every:
-            self._checkpoint(save=any(rested))
+            self._checkpoint(save=any(may_save))
         if any(signals):
             self._can_save, self._stopper.received = True, next(filter(None, signals))
             self._stopper.check()
@@ -182,8 +214,6 @@ class Run:
             try:  # after any other error, the weights may be its cause
                 if self._can_save and issubclass(error, KeyboardInterrupt | SystemExit):
                     self._save_last()
-                    if journal:
-                        journal.saver.finish()
             finally:
                 self._resources.__exit__(error, *details)
             return
@@ -198,7 +228,6 @@ class Run:
             self._checkpoint()
             if journal:
                 journal.evaluate_last(self.step)
-                journal.saver.finish()
                 failure = journal.evaluation and journal.evaluation.failure
                 write_record(self.folder, finished and not failure, self._code)
                 journal.report(self.step)  # shows the last score
@@ -206,14 +235,25 @@ class Run:
             if journal and failure:
                 raise failure
 
-    def _identify(self, learner: BaseLearner) -> None:
+    def _call_back(self, batch: TemporalDictTensor) -> bool:
+        """Call the user's callbacks. Returns whether one of them ends the run."""
+        if not self._callbacks:
+            return False
+        batcher = WaitingBatcher(self._batcher, self._in_flight.wait) if self._in_flight else None
+        asked_to_end = self._callbacks(self.step, batch, batcher or self._batcher, self._learner)
+        self._batcher.update(self._learner.actor.state_dict())  # they may have changed the agent
+        return asked_to_end
+
+    def _identify(self, learner: BaseLearner, callbacks: list[Any]) -> None:
         """Name the algorithm after the code that really trains, which may be a copy of ours."""
-        config, kinds = self._config, [type(learner), type(self._config)]
+        config, kinds = self._config, [self._learner_class or type(learner), type(self._config)]
         modules = [self._loop["__name__"], *(kind.__module__ for kind in kinds)]
         self._settings = config.to_dict() | {
             "algorithm": algorithm_name(config.algorithm, *modules)
         }
-        self._code = code_digest([*kinds, self._loop.get("train"), *self.task.parts()])
+        callbacks = [*callbacks, *map(type, callbacks)]  # an instance runs the code of its class
+        parts = [*kinds, type(learner), self._loop.get("train"), *self.task.parts(), *callbacks]
+        self._code = code_digest(parts)
 
     def _batcher_settings(self, purpose: str) -> dict[str, Any]:
         config = self._config
@@ -248,7 +288,7 @@ class Run:
         if evaluation:
             evaluation.open(saver)
         self._journal = Journal(
-            config, self.task, self._learner, saver, logger, evaluation, self._callbacks, self.step
+            config, self.task, self._learner, saver, logger, evaluation, self._reporters, self.step
         )
 
     def _checkpoint(self, save: bool = True) -> None:
@@ -261,6 +301,7 @@ class Run:
 
     def _save_last(self) -> None:
         own: dict[str, Any] = {"random": generator_states()}
+        own["callbacks"] = self._callbacks.state_dict(self._learner)
         if self._in_flight:  # first, since it waits for the requests
             own["in_flight"] = self._in_flight.state_dict()
         own["batcher"] = self._batcher.state_dict()
@@ -293,5 +334,6 @@ class Run:
         own = ranks[rank()] if len(ranks) == n_ranks() else {}
         if rank() and own:
             self._learner.agent.load_state_dict(own["agent"])
+        self._callbacks.load_state_dict((own or saved)["callbacks"])
         set_generator_states((own or saved)["random"])
         return own

@@ -14,6 +14,7 @@ from ..networks import ActorCritic
 from ..networks.heads import per_row
 from .global_rng import own_turn
 from .task import Task
+from .wrappers import SUCCESS
 
 T = TypeVar("T")
 Waiting = Generator[None, None, T]  # yields whenever a batch is not ready, and returns a T
@@ -33,7 +34,7 @@ class Scorer:
         task: makes the environment.
         n_episodes: per evaluation.
         default_limit: cuts episodes where neither the environment's id nor the run does.
-        settings: further arguments of the batcher. Its `env` is the task's by default.
+        settings: further arguments of the batcher.
     """
 
     def __init__(
@@ -50,20 +51,22 @@ class Scorer:
         self.batcher = SegmentBatcher(
             self._agent, n_envs=n_envs, n_timesteps=self._n_timesteps, autoreset=False,
             max_episode_steps=task.time_limit(None if task.is_vector else default_limit),
-            **{"env": task.env(training=False), "info_keys": task.info_keys} | settings,
+            env=task.env_with_success(training=False),
+            info_keys=[*task.info_keys, *task.success_keys], **settings,
         )  # fmt: skip
 
-    def start(self, keys: Sequence[str] = (), against_random: bool = False) -> None:
-        """Begin an evaluation that also keeps the last values of `keys`."""
+    def start(self, against_random: bool = False) -> None:
+        """Begin an evaluation of the agent's present weights."""
         self.batcher.update(self._agent.state_dict())
-        self._evaluation = self._evaluate(keys, against_random)
+        self._evaluation = self._evaluate(against_random)
         next(self._evaluation)
 
     def poll(self, blocking: bool) -> tuple[DictTensor, float | None] | None:
         """Keep the evaluation going. Once it has ended, this gives two things.
 
-        The first has `return`, `length`, `game`, `player` and the `keys`, with one value for each
-        episode or each player. The second is the mean return against random opponents, if any.
+        The first has `return`, `length`, `game`, `player`, and what `success_rate` reads, with one
+        value for each episode or each player. The second is the mean return against random
+        opponents, if any.
         """
         self._blocking = blocking
         try:
@@ -72,22 +75,22 @@ class Scorer:
             return end.value
         return None
 
-    def _evaluate(
-        self, keys: Sequence[str], against_random: bool
-    ) -> Waiting[tuple[DictTensor, float | None]]:
-        episodes = yield from self._play(self._n_episodes, keys, random_opponents=False)
+    def _evaluate(self, against_random: bool) -> Waiting[tuple[DictTensor, float | None]]:
+        episodes = yield from self._play(self._n_episodes, random_opponents=False)
         if not against_random:
             return episodes, None
         # The policy takes each seat in turn, and equally often.
         n_players = self._task.n_players
         n_games = n_players * math.ceil(self._n_episodes / n_players)
-        games = yield from self._play(n_games, (), random_opponents=True)
+        games = yield from self._play(n_games, random_opponents=True)
         own = games["return"][games["player"] == games["game"] % n_players]
         return episodes, own.mean().item()
 
-    def _play(self, n: int, keys: Sequence[str], random_opponents: bool) -> Waiting[DictTensor]:
+    def _play(self, n: int, random_opponents: bool) -> Waiting[DictTensor]:
         batcher, n_players, ends = self.batcher, self._task.n_players, []
-        columns = {"return": "_episode_return", "length": "_episode_length"} | {k: k for k in keys}
+        columns = {"return": "_episode_return", "length": "_episode_length"}
+        if self._task.success_keys:
+            columns |= {"success": f"_{SUCCESS}", "has_outcome": f"_{SUCCESS}?"}
         for first in range(0, n, batcher.n_envs):
             agent_info: dict[str, Any] = dict(GREEDY)
             if n_players:
@@ -111,6 +114,13 @@ class Scorer:
                 who = {"game": game[row], "player": batch.info.get("player", 0 * game)[row]}
                 ends.append(DictTensor(who | {k: batch[key][row, t] for k, key in columns.items()}))
         return DictTensor.cat(ends)
+
+
+def success_rate(episodes: DictTensor) -> float | None:
+    """The share of episodes that ended with a true `is_success`; `None` if none had that entry."""
+    if "success" not in episodes or not episodes["has_outcome"].any():
+        return None
+    return episodes["success"].double().mean().item()
 
 
 def returns_by_player(episodes: DictTensor, players: Sequence[str]) -> dict[str, float]:

@@ -20,22 +20,26 @@ from batchers import (
     flatten_space,
 )
 
-from ..networks.encoders import Encoders
+from ..networks.encoders import EncoderMaker, Encoders, shared
 from ..networks.heads import n_choices
 from ..networks.own_encoder import OwnEncoder
 from ..settings.config import TrainingConfig
 from ..settings.families import family_of
 from ..settings.names import is_id, name_of, resolve
+from .critic_keys import CriticKeys
 from .upgrades import CHECKPOINT_VERSION, conventions_of
 from .wrappers import (
+    SUCCESS,
     MaskInInfo,
     Wrappers,
     ends_at_lost_life,
     frame_stack_of,
+    may_report_success,
     refuse_misleading_wrappers,
     registration,
     spec_with_code,
     takes,
+    with_success,
     with_whole_games,
     wrapped,
 )
@@ -55,6 +59,8 @@ class Task:
         spaces: its observation space and its action space, under the wrappers.
         info_keys: the entries of its info dict that a batch holds.
         logged_info_keys: those of them that the run's settings name.
+        success_keys: the further info key from which a success rate is taken, if there may be one.
+        critic_keys: what only critics see.
         is_vector: whether it is a natively batched simulator.
         players: the names of the players of a game of PettingZoo's.
         n_players: how many they are; 0 for any other environment.
@@ -66,14 +72,18 @@ class Task:
     n_players: int
 
     def __init__(self, config: TrainingConfig, saved: Mapping[str, Any] | None = None) -> None:
-        self._first_format = (saved or {}).get("first_format", CHECKPOINT_VERSION)
+        formats = ("first_format", "encoder_format")
+        self._formats = {key: (saved or {}).get(key, CHECKPOINT_VERSION) for key in formats}
         self.conventions = conventions_of(saved or {}, config.image_layout)
         self._config, self.name = config, name_of(config.env)
         self._source = self._spec() if is_id(config.env) else resolve("env", config.env)
         self._encoder = None if config.encoder is None else resolve("encoder", config.encoder)
+        self._agent = None if config.agent is None else resolve("agent", config.agent)
+        self.has_own_agent = self._agent is not None
+        self._reads_everything = bool(self._encoder or self._agent)  # as the user's networks may
         self.is_vector = config.vector or isinstance(self._source, VectorEnvs)
         self.info_keys, self._masks_by_method = list(config.info_keys), False
-        self._ends_at_lost_life = False
+        self._ends_at_lost_life = self._may_report_success = False
         if self.conventions.info_keys_are_optional:
             self.info_keys = [f"{key}?" for key in self.info_keys]
         self.logged_info_keys = list(self.info_keys)
@@ -87,8 +97,21 @@ class Task:
                 f"train_wrappers change the spaces from {self.spaces} to {trained}, so the agent "
                 "could not be evaluated without them. Move those that do to wrappers."
             )
+        self.success_keys = [f"{SUCCESS}?"] if self._may_report_success else []
+        self.critic_keys = CriticKeys(config.critic_keys, self.spaces[0])
+        if further := self.critic_keys.info_keys:
+            self.critic_keys.require_present(self._first_observations([f"{k}?" for k in further]))
+            self.info_keys += [key for key in further if key not in self._info_columns()]
         if config.action_mask:
             self._require_mask()
+
+    def env_with_success(self, training: bool) -> Any:
+        """`env`, whose info also has the `success_keys`."""
+        if not self.success_keys:
+            return self.env(training)
+        maker = functools.partial(with_success, self._maker(self._wrappers(training)))
+        maker.__name__ = self.name  # type: ignore[attr-defined]  # for a worker's errors
+        return maker
 
     def env(self, training: bool) -> Any:
         """What a batcher takes as its `env`. Give it `time_limit` as its `max_episode_steps`."""
@@ -101,7 +124,7 @@ class Task:
             return _vector_of(make, self._vector_keywords(), wrappers)
         if not (wrappers or config.env_kwargs):
             return config.env if isinstance(self._source, EnvSpec) else self._source
-        maker = functools.partial(wrapped, self._base(), config.env_kwargs, wrappers, self._limit())
+        maker = self._maker(wrappers)
         maker.__name__ = self.name  # type: ignore[attr-defined]  # for a worker's errors
         return maker
 
@@ -127,7 +150,7 @@ class Task:
     def description(self) -> dict[str, Any]:
         """What a checkpoint holds of the task, beyond the settings."""
         registered = registration(self._source) if isinstance(self._source, EnvSpec) else {}
-        return {"first_format": self._first_format, "registration": registered}
+        return self._formats | {"registration": registered, "spaces": str(self.spaces)}
 
     def difference(self, saved: Mapping[str, Any]) -> str | None:
         """How the id has been registered anew since the checkpoint `saved`, in words, if it has."""
@@ -152,33 +175,55 @@ class Task:
         of_id = isinstance(self._source, EnvSpec) and self._source.max_episode_steps
         return bool(self._config.max_episode_steps or of_id)
 
+    def own_agent(self) -> Agent:
+        """A new copy of the agent that the `agent` setting names."""
+        name, fix = name_of(self._agent), "from the observation space and the action space"
+        if isinstance(self._agent, nn.Module):
+            raise ValueError(f"agent is an instance. Give its class, or a function {fix} to it.")
+        try:
+            agent = self._agent(*self.spaces)
+        except TypeError as error:
+            raise ValueError(f"The agent {name} could not be made {fix}: {error}") from error
+        if not isinstance(agent, Agent):
+            raise ValueError(
+                f"The agent {name} gave a {type(agent).__name__}. Subclass batchers.Agent."
+            )
+        return agent
+
     def encoder(self, observation_space: gym.Space[Any]) -> nn.Module:
-        """A new copy of the user's encoder, which has been tried on real observations."""
+        """A new copy of the user's encoder for the policy, tried on real observations."""
         assert self._encoder is not None
-        return OwnEncoder(self._encoder, observation_space, self.example.clone())
+        space = self.critic_keys.policy_space if self._config.critic_keys else observation_space
+        return OwnEncoder(self._encoder, space, self.critic_keys.hide(self.example).clone())
 
     def network_settings(self) -> dict[str, Any]:
-        """`encoder` and `net_arch`, as every ready-made network takes them."""
-        ready_made = functools.partial(Encoders, **self.conventions.encoder_options)
-        encoder = self.encoder if self._encoder else ready_made
+        """`encoder` and `net_arch`, as every ready-made agent takes them."""
+        options = {**self.conventions.encoder_options, "without": self.critic_keys.frame_keys}
+        encoder = self.encoder if self._encoder else functools.partial(Encoders, **options)
         return {"encoder": encoder, "net_arch": self._config.net_arch}
+
+    def critic_encoder(self, policy_encoder: nn.Module | None = None) -> EncoderMaker:
+        """What makes a critic's encoder, which also sees the `critic_keys`.
+
+        With `share_encoder`, it gives the features of `policy_encoder`, which it does not train.
+        """
+        if self._config.share_encoder and policy_encoder is not None:
+            return shared(policy_encoder)
+        if self._encoder:
+            return lambda space: OwnEncoder(self._encoder, space, self.example.clone())
+        infos = self.critic_keys.info_spaces(self.example) if self.critic_keys.info_keys else {}
+        return functools.partial(Encoders, **self.conventions.encoder_options, info_spaces=infos)
 
     @functools.cached_property
     def example(self) -> DictTensor:
         """The first observations of two episodes, as an agent gets them."""
-        settings: dict[str, Any] = {"n_envs": 2, "n_workers": 0, "info_keys": self.info_keys}
-        with EpisodeBatcher(_Looks(), self.env(training=False), seed=0, **settings) as batcher:
-            try:
-                batcher.collect(2)
-            except _Seen as seen:
-                return DictTensor({key: rows.clone() for key, rows in seen.args[0].items()})
-        raise AssertionError
+        return self._first_observations(self.info_keys)
 
     def observed(self, batch: TemporalDictTensor, *families: str) -> TemporalDictTensor:
         """Only the keys that the networks may read, and those of `families`, such as "action"."""
         kept = {"frame", "episode_start", "player", "_player", *self._info_columns(), *families}
         kept |= {f"_{key}" for key in self._info_columns()}  # by which `replay` knows an info key
-        kept |= {"reward", "last_action"} if self._encoder else set()
+        kept |= {"reward", "last_action"} if self._reads_everything else set()
         return batch.select(key for key in batch if {key, key.partition("/")[0]} & kept)
 
     def capacity(self, buffer_size: int, n_steps: int) -> int:
@@ -192,12 +237,12 @@ class Task:
     def learned_from(self, batch: TemporalDictTensor) -> list[str]:
         """The keys of `batch` that must be finite. A user's own encoder may take any frame."""
         frames = [key for key in batch if key.partition("/")[0] in ("frame", "_frame")]
-        return ["_reward", *([] if self._encoder else frames)]
+        return ["_reward", *([] if self._reads_everything else frames)]
 
     def for_learning(self, batch: TemporalDictTensor) -> TemporalDictTensor:
         """`batch` for a learner from replay: with `clip_reward` applied, ready for `successor`."""
         after = {"_reward": self._config.rewards(batch)}
-        if self._encoder:
+        if self._reads_everything:
             # `_reward` will be a sum over n steps, whereas an agent sees the last step's alone.
             after["_last_reward"] = batch["_reward"]
             for key in (key for key in batch if key.partition("/")[0] == "action"):
@@ -206,22 +251,36 @@ class Task:
 
     def to_store(self, transitions: DictTensor, action: str) -> DictTensor:
         """Only the keys that learning from replay reads, with the action under the key `action`."""
-        seen = {"frame", "action_mask"}
+        seen = {"frame", "action_mask", *self.critic_keys.info_keys}
         kept = {action, "_reward", "_discount"}
-        if self._encoder:
+        if self._reads_everything:
             seen |= {"last_action", "player", *self._info_columns()}
             kept |= {"reward", "_last_reward", "episode_start"}
         kept |= seen | {f"_{key}" for key in seen}
         return transitions.select(k for k in transitions if {k, k.partition("/")[0]} & kept)
+
+    def _first_observations(self, info_keys: list[str]) -> DictTensor:
+        settings: dict[str, Any] = {"n_envs": 2, "n_workers": 0, "info_keys": info_keys}
+        with EpisodeBatcher(_Looks(), self.env(training=False), seed=0, **settings) as batcher:
+            try:
+                batcher.collect(2)
+            except _Seen as seen:
+                return DictTensor({key: rows.clone() for key, rows in seen.args[0].items()})
+        raise AssertionError
 
     def _info_columns(self) -> set[str]:
         """The keys of a batch that come from the info dict. A rare entry has two."""
         return {*self.info_keys, *(key.removesuffix("?") for key in self.info_keys)}
 
     def parts(self) -> list[Any]:
-        """The classes and functions that make the environment, its wrappers and the encoder."""
+        """The classes and functions of the environment, its wrappers and the user's networks."""
         source = getattr(self._source, "entry_point", getattr(self._source, "make", self._source))
-        return [source, self._encoder, *(wrapper for wrapper, _ in self._wrappers(training=True))]
+        wrappers = [wrapper for wrapper, _ in self._wrappers(training=True)]
+        return [source, self._encoder, self._agent, *wrappers]
+
+    def _maker(self, wrappers: Wrappers) -> Callable[[], Any]:
+        keywords = self._config.env_kwargs
+        return functools.partial(wrapped, self._base(), keywords, wrappers, self._limit())
 
     def _base(self) -> Callable[..., Any]:
         if not isinstance(self._source, EnvSpec):
@@ -267,6 +326,8 @@ class Task:
             if self.conventions.refuses_misleading_parts:
                 refuse_misleading_wrappers(env, self.name, training)
                 self._ends_at_lost_life |= ends_at_lost_life(env)
+            if not self.is_vector:
+                self._may_report_success |= may_report_success(env)
             self.players = [str(player) for player in getattr(env, "possible_agents", ())]
             self.n_players = len(self.players)
             self.frame_stack = frame_stack_of(env)

@@ -1,7 +1,8 @@
 """Translates the checkpoints of earlier releases, as they are loaded, into today's terms.
 
 A run keeps the reading of its settings that it was trained with, also once it has been resumed.
-The checkpoint's `first_format` is the format in which the run began, and decides that reading.
+The checkpoint's `first_format` is the format in which the run began, and decides that reading. Its
+`encoder_format` is that of the run in which the networks began, which `init_from` passes on.
 """
 
 import functools
@@ -9,6 +10,8 @@ import math
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+import torch
 
 from ..networks.images import Axes, Layout, image_axes
 
@@ -23,6 +26,8 @@ class Conventions(NamedTuple):
     wrappers_see_time_limit: bool = True
     atari_vector_presses_fire: bool = False
     info_keys_are_optional: bool = False
+    logs_success: bool = True
+    """Whether the training batcher has the info key for a success rate."""
     refuses_misleading_parts: bool = True
     """Whether wrappers, networks and learners that would give a wrong result are refused."""
 
@@ -30,35 +35,71 @@ class Conventions(NamedTuple):
 def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
     """The contents of a checkpoint of any format, with the keys of the newest."""
     version = saved["format_version"]
-    saved = {"agent_class": "ActorCritic", "n_new": 0, "other_ranks": [], **saved}
-    if version < 3 and "learner" in saved:
-        saved["networks"] = saved.pop("learner")  # those of dpo
+    if version < 3:
+        saved = {"agent_class": "ActorCritic", "n_new": 0, "other_ranks": [], **saved}
+        saved |= {"n_step": {}, "running_sums": []}
+        if "learner" in saved:
+            saved["networks"] = saved.pop("learner")  # those of dpo
     if version < 4:
-        saved["first_format"] = 2 if saved.pop("first_encoders", True) else 3
+        for weights in (part for part in saved.values() if isinstance(part, dict)):
+            _complete_normalizers(weights)
+        first_format = 2 if saved.pop("first_encoders", True) else 3
+        saved |= {"first_format": first_format, "encoder_format": first_format}
+        saved |= {"learner_attributes": {}, "network_attributes": {}}
         # Any algorithm's name may have stood for an edited copy of it.
         saved.get("settings", {}).pop("algorithm", None)
-        for rank in (saved, *saved["other_ranks"]):
+        for rank in (saved, *saved.get("other_ranks", ())):
             rank["random"] = {"torch": rank["random"]} if "random" in rank else {}
+            rank["callbacks"] = []
+        saved.get("metrics", {})["recent_successes"] = []
+        _add_burn_in(saved)
     return saved
+
+
+def upgraded_settings(settings: dict[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of the run that wrote `saved`. Before format 3, `algorithm` named no module."""
+    return settings | ({"algorithm": "ppo"} if saved["format_version"] < 3 else {})
 
 
 def conventions_of(saved: Mapping[str, Any], layout: Layout) -> Conventions:
     """Those of the run that wrote the checkpoint `saved`, or of a new run if that is empty."""
-    first_format = saved.get("first_format", CHECKPOINT_VERSION)
-    if first_format >= 4:
-        return Conventions({"find_axes": functools.partial(image_axes, layout=layout)})
-    find_axes = _axes_of_format_3 if first_format == 3 else _axes_of_format_2
-    options = {"find_axes": functools.partial(find_axes, layout=layout), "pad_images": False}
-    if first_format < 3:
+    encoder_format = saved.get("encoder_format", CHECKPOINT_VERSION)
+    find_axes: Any = {2: _axes_of_format_2, 3: _axes_of_format_3}.get(encoder_format, image_axes)
+    options: dict[str, Any] = {"find_axes": functools.partial(find_axes, layout=layout)}
+    if encoder_format < 4:
+        options["pad_images"] = False
+    if encoder_format < 3:
         options |= {"honours_frame_mask": False, "action_limit": math.inf}
         options["fixed_scale"] = _WithoutStatistics(saved["agent"])
+    if saved.get("first_format", CHECKPOINT_VERSION) >= 4:
+        return Conventions(options)
     return Conventions(
         options,
         wrappers_see_time_limit=False,
         atari_vector_presses_fire=True,
         info_keys_are_optional=True,
+        logs_success=False,
         refuses_misleading_parts=False,
     )
+
+
+def _complete_normalizers(weights: dict[str, Any]) -> None:
+    """At first, our normalisers saved only `count`, `mean` and `std`."""
+    is_ours = re.compile(r"(encoders\.\d+(\.numbers)?|\bsums)\.std$").search
+    for key in [key for key in weights if is_ours(str(key)) and ".module." not in key]:
+        prefix, std = key.removesuffix("std"), weights[key]
+        weights.setdefault(f"{prefix}epsilon", torch.full_like(std, 1e-4))
+        weights.setdefault(f"{prefix}rounding", torch.zeros(2, *std.shape))
+
+
+def _add_burn_in(saved: dict[str, Any]) -> None:
+    """In a game, each row of recurrent DQN now has a burn-in of its own. Older rows get none."""
+    is_ours = saved.get("agent_class") == "QAgent" and "overlap" in saved
+    items, overlap = saved.get("buffer", {}).get("items", {}), saved.get("overlap", {})
+    if is_ours and "info/player" in items:
+        saved["buffer"]["items"] = {"info/burn_in": 0 * items["lengths"]} | items
+    if is_ours and "player" in overlap.get("info", {}):
+        overlap["info"] = {"burn_in": 0 * overlap["lengths"]} | overlap["info"]
 
 
 class _WithoutStatistics:

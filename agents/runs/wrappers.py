@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from ..settings.names import name_of
 
+SUCCESS = "episode_success"  # the info key in which `SuccessInInfo` gives `is_success`
 Wrappers = list[tuple[Any, dict[str, Any]]]
 
 
@@ -28,9 +30,20 @@ def wrapped(
     return OuterStepCount(env, inner) if inner else env
 
 
+def with_success(make: Callable[[], Any]) -> Any:
+    """The environment of `make`, inside `SuccessInInfo`."""
+    return SuccessInInfo(make())
+
+
 def ends_at_lost_life(env: Any) -> bool:
     """Whether `AtariPreprocessing` ends the episodes of `env` when a life is lost."""
     return any(vars(layer).get("terminal_on_life_loss") for layer in _layers(env))
+
+
+def may_report_success(env: Any) -> bool:
+    """Whether `env` may give `is_success`. Those of Gymnasium, ALE and ours are known not to."""
+    packages = {type(layer).__module__.partition(".")[0] for layer in _layers(env)}
+    return isinstance(env, gym.Env) and bool(packages - {"gymnasium", "ale_py", "batchers"})
 
 
 def with_whole_games(env: Any) -> Any:
@@ -159,6 +172,16 @@ class MaskInInfo(gym.Wrapper[Any, Any, Any, Any]):
     def _with_mask(self, *result: Any) -> Any:
         mask = self.env.get_wrapper_attr("action_masks")()
         return *result[:-1], {"action_mask": mask, **result[-1]}
+
+
+class SuccessInInfo(gym.Wrapper[Any, Any, Any, Any]):
+    """Repeats `is_success` as a plain bool, whatever type the environment gives it in."""
+
+    def step(self, action: Any) -> Any:
+        *result, info = self.env.step(action)
+        if (success := info.get("is_success")) is not None:
+            info = {**info, SUCCESS: bool(np.all(success))}
+        return *result, info
 
 
 def _layers(env: Any) -> Iterator[Any]:

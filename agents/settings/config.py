@@ -20,8 +20,8 @@ from batchers import TemporalDictTensor, VectorEnvs
 from ..networks.images import Layout
 from . import flags
 from .keywords import checked_keywords, to_json
-from .names import algorithm_name, name_of
-from .presets import preset_for
+from .names import LISTS_OF_PARTS, algorithm_name, name_of
+from .presets import NETWORK_SETTINGS, preset_for
 
 # Settings that leave a run's learning as it is, up to chance.
 INCIDENTAL = frozenset(
@@ -45,6 +45,8 @@ class TrainingConfig:
 
     algorithm: ClassVar[str] = "custom"
     takes_ranks: ClassVar[bool] = False  # whether it can have a learner per rank of torchrun
+    takes_agent: ClassVar[bool] = False  # whether its learner honours the `agent` setting
+    takes_critic_keys: ClassVar[bool] = False  # and the `critic_keys` setting
 
     env: Annotated[tyro.conf.Positional[flags.Part], tyro.conf.arg(metavar="ENV")]
     """An id, such as CartPole-v1 or ale_py:ALE/Pong-v5, or a class or function: my_module:MyEnv."""
@@ -67,6 +69,16 @@ class TrainingConfig:
     """Have the critic read the policy's encoder, in place of one of its own."""
     info_keys: flags.Keys = ()
     """Info entries for your encoder, logged at episodes' ends. Write a rare one as "name?"."""
+    critic_keys: flags.Keys = ()
+    """Parts of a Dict observation, or info entries, that critics see and the policy does not."""
+    agent: flags.Part = None
+    """A class or function: from the two spaces to an Agent, in place of the ready-made network."""
+    learner: flags.Part = None
+    """A subclass of the algorithm's Learner."""
+    callbacks: flags.Wrappers = ()
+    """Classes or functions that are called with (step, batch, batcher, learner) per iteration."""
+    init_from: Path | None = None
+    """A run folder, a checkpoint, or a file with an agent's state_dict, to take weights from."""
     clip_reward: bool = False
     """Learn from each reward's sign. Logs keep the true score."""
     steps: int = 300_000
@@ -101,20 +113,26 @@ class TrainingConfig:
     """Records the environment whose tuned settings `tuned` started from."""
 
     def __post_init__(self) -> None:
-        for name, kind in typing.get_type_hints(type(self)).items():
-            if name not in ("algorithm", "takes_ranks", "_") and kind is not Any:
-                setattr(self, name, _as(kind, name, getattr(self, name)))
-        for name, part in {"env": self.env, "encoder": self.encoder or ""}.items():
-            if not (isinstance(part, str | VectorEnvs) or callable(part)):
+        kinds = typing.get_type_hints(type(self))
+        for name in (field.name for field in dataclasses.fields(self)):
+            if kinds[name] is not Any:
+                setattr(self, name, _as(kinds[name], name, getattr(self, name)))
+        for name in ("env", "encoder", "agent", "learner"):
+            part = getattr(self, name)
+            is_code = isinstance(part, str | VectorEnvs) or callable(part)
+            if not is_code and (part is not None or name == "env"):
                 raise ValueError(f"{name} is {part!r}. Give a name, or a class or function.")
+        self.callbacks = flags.checked_wrappers("callbacks", self.callbacks)
+        self.critic_keys = flags.checked_keys("critic_keys", self.critic_keys)
         self.env_kwargs = checked_keywords("env_kwargs", self.env_kwargs)
         self.wrappers = flags.checked_wrappers("wrappers", self.wrappers)
         self.train_wrappers = flags.checked_wrappers("train_wrappers", self.train_wrappers)
         self.net_arch = flags.checked_widths("net_arch", self.net_arch)
         self.info_keys = flags.checked_keys("info_keys", self.info_keys)
-        self._require("at least 1", "steps", "n_threads", "eval_every", "max_episode_steps")
-        self._require("at least 1", "video_every")
-        self._require("at least 0", "seed", "n_workers", "eval_episodes")
+        self.require("at least 1", "steps", "n_threads", "eval_every", "max_episode_steps")
+        self.require("at least 1", "video_every")
+        self.require("at least 0", "seed", "n_workers", "eval_episodes")
+        self._check_own_parts()
 
     @classmethod
     def tuned(cls, env: Any, **settings: Any) -> Self:
@@ -139,9 +157,11 @@ class TrainingConfig:
         """What `config.json` holds: the algorithm, and every setting but `logdir`."""
         settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         del settings["logdir"]
-        settings |= {"env": name_of(self.env), "encoder": self.encoder and name_of(self.encoder)}
+        for key in ("env", "encoder", "agent", "learner"):
+            settings[key] = None if settings[key] is None else name_of(settings[key])
+        settings["init_from"] = self.init_from and str(self.init_from)
         settings["env_kwargs"] = to_json(self.env_kwargs)
-        for key in ("wrappers", "train_wrappers"):
+        for key in LISTS_OF_PARTS:
             settings[key] = [[name_of(wrapper), to_json(own)] for wrapper, own in settings[key]]
         name = algorithm_name(self.algorithm, type(self).__module__)
         return json.loads(json.dumps({"algorithm": name, **settings}))
@@ -150,7 +170,11 @@ class TrainingConfig:
         """The rewards `[B, T]` to learn from: with `clip_reward`, their signs."""
         return batch["_reward"].sign() if self.clip_reward else batch["_reward"]
 
-    def _require(self, rule: str, *names: str) -> None:
+    def fraction_remaining(self, step: int) -> float:
+        """The share of the run that is still to come at `step`: from 1 down to 0."""
+        return max(0.0, 1 - step / self.steps)
+
+    def require(self, rule: str, *names: str) -> None:
         """Refuse settings that are not "at least 0", "at least 1", "above 0" or "from 0 to 1"."""
         holds: Callable[[float], bool] = {
             "at least 0": lambda x: 0 <= x < math.inf,
@@ -162,13 +186,39 @@ class TrainingConfig:
             if (value := getattr(self, name)) is not None and not holds(value):
                 raise ValueError(f"{name} is {value!r}. Give a number that is {rule}.")
 
-    def _require_with(self, name: str, other: str) -> None:
+    def require_with(self, name: str, other: str) -> None:
         """Refuse a change to the setting `name` while `other`, which it needs, is off."""
         value, needed = getattr(self, name), getattr(self, other)
         if value != getattr(type(self), name) and (needed is None or needed is False):
             flag = "--" + other.replace("_", "-")
             raise ValueError(
                 f"{name} is {value!r}, which does nothing without {other}. Add {flag}."
+            )
+
+    _require, _require_with = require, require_with  # the names in users' copies of our algorithms
+
+    def _check_own_parts(self) -> None:
+        """Refuse `agent` and `critic_keys` where they, or a setting beside them, do nothing."""
+        if self.agent is not None and not self.takes_agent:
+            raise ValueError(
+                f"{self.algorithm} builds its own networks, and takes no agent. Give it an encoder "
+                "instead, or use reinforce, a2c, ppo, impala or dqn."
+            )
+        for name in NETWORK_SETTINGS if self.agent is not None else ():
+            if (value := getattr(self, name, None)) != getattr(type(self), name, None):
+                raise ValueError(
+                    f"{name} is {value!r}, but it shapes the ready-made network, which agent "
+                    f"replaces. Leave {name} out, and build that into your agent."
+                )
+        if self.critic_keys and not (self.takes_critic_keys and getattr(self, "baseline", True)):
+            raise ValueError(
+                f"critic_keys is {list(self.critic_keys)}, but {self.algorithm} has no separate "
+                "critic here to show them to. Leave it out, or use an actor-critic such as ppo."
+            )
+        if self.critic_keys and self.share_encoder:
+            raise ValueError(
+                "With share_encoder the critic reads the policy's features, so it could not see "
+                "critic_keys. Leave one of the two out."
             )
 
 

@@ -49,13 +49,13 @@ Keys = Annotated[Any, _flag("[KEY ...]", "*", list)]
 
 
 def checked_wrappers(setting: str, value: Any) -> tuple[tuple[Any, dict[str, Any]], ...]:
-    """Each wrapper with its keyword arguments."""
+    """Each wrapper or callback with its keyword arguments."""
     entries = value if isinstance(value, list | tuple) and not _is_pair(value) else [value]
     pairs: list[Any] = [entry if _is_pair(entry) else (entry, {}) for entry in entries]
     for wrapper, _ in pairs:
         if not (isinstance(wrapper, str) or callable(wrapper)):
             raise ValueError(
-                f"{setting} has {wrapper!r}. Give each wrapper as a name, or as [name, keywords]: "
+                f"{setting} has {wrapper!r}. Give each as a name, or as [name, keywords]: "
                 '["gymnasium.wrappers:FrameStackObservation", {"stack_size": 4}].'
             )
     return tuple((wrapper, checked_keywords(setting, keywords)) for wrapper, keywords in pairs)

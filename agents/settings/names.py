@@ -3,28 +3,24 @@
 import ast
 import functools
 import importlib
-import inspect
 import operator
-import re
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import gymnasium as gym
-from torch import nn
 
 from batchers import VectorEnvs
 
 from .families import register_family
 
 BUILT_IN = ("reinforce", "a2c", "ppo", "trpo", "impala", "dqn", "ddpg", "td3", "sac", "dpo")
-PARTS = ("env", "encoder", "wrappers", "train_wrappers")  # the settings that name code
-_GAME = re.compile(r"(pettingzoo|mpe2)\.[\w.]+:(env|parallel_env|raw_env)")
-_HARMLESS = (gym.Env, gym.vector.VectorEnv, nn.Module)  # wrappers are among their subclasses
+LISTS_OF_PARTS = ("wrappers", "train_wrappers", "callbacks")  # each with keyword arguments
+PARTS = ("env", "encoder", "agent", "learner", *LISTS_OF_PARTS)  # the settings that name code
 
 
 def name_of(part: Any) -> str:
@@ -45,8 +41,9 @@ def is_id(env: Any) -> bool:
     module, colon, path = env.rpartition(":")
     if not (colon and all(word.isidentifier() for word in path.split("."))):
         return True
-    _module("env", env, module)  # which may register it
-    return any(path in (name, spec.name) for name, spec in gym.registry.items())
+    is_code = _attribute(_module("env", env, module), path) is not None  # which may register it
+    names = (spec.name for spec in gym.registry.values())  # an id may lack its version
+    return path in gym.registry or (not is_code and path in names)
 
 
 def resolve(setting: str, part: Any) -> Any:
@@ -73,16 +70,36 @@ def resolve(setting: str, part: Any) -> Any:
     return found
 
 
+def is_importable(name: str) -> bool:
+    """Whether the module in a name "module:attribute" exists. It is not run to find that out."""
+    module = name.partition(":")[0]
+    return ":" in name and (module in sys.modules or file_of(module) is not None)
+
+
+def with_parts(settings: dict[str, Any], parts: dict[str, Any]) -> dict[str, Any]:
+    """A run's `settings`, with the `parts` that the caller gave in place of the stored ones.
+
+    `env_kwargs` update the run's, or replace them if another `env` is given too.
+    """
+    for name in parts:
+        if name not in (*PARTS, "env_kwargs"):
+            raise TypeError(f'There is no argument "{name}". The parts are {", ".join(PARTS)}.')
+    given = {name: part for name, part in parts.items() if part is not None}
+    if isinstance(given.get("env_kwargs"), Mapping) and "env" not in given:
+        given["env_kwargs"] = {**settings.get("env_kwargs", {}), **given["env_kwargs"]}
+    return settings | given | ({"vector": False} if callable(given.get("env")) else {})
+
+
 def is_users(part: Any) -> bool:
     """Whether a class or function comes from a script, a notebook or a file of the user's."""
     name = getattr(part, "__module__", None) or ""
     file = getattr(sys.modules.get(name), "__file__", None)
-    return name == "__main__" or bool(file and not _is_ours(name) and _is_own(Path(file)))
+    return name == "__main__" or bool(file and not _is_ours(name) and is_users_file(Path(file)))
 
 
 def is_users_frame(frame: FrameType) -> bool:
     """Whether `frame` runs code from a file of the user's."""
-    return not _is_ours(frame.f_globals.get("__name__", "")) and _is_own(
+    return not _is_ours(frame.f_globals.get("__name__", "")) and is_users_file(
         Path(frame.f_code.co_filename)
     )
 
@@ -129,46 +146,6 @@ def algorithm_module(name: str) -> Any:
     return module
 
 
-def require_trusted(settings: Mapping[str, Any], folder: Path | None) -> None:
-    """Refuse stored settings that would run code which the reader of a run cannot expect.
-
-    Args:
-        settings: those of a `config.json`, which anyone may have written.
-        folder: the run folder that it lies in, if any. No code may come from there.
-    """
-    for setting, name in _names(settings):
-        module = name.partition(":")[0]  # as `resolve` splits it
-        file = _file_of(module)
-        if "__main__" in module.split("."):
-            problem = "which is a program"
-        elif file and folder and file.is_relative_to(folder.resolve()):
-            problem = "whose code is inside the run folder"
-        elif setting == "algorithm":
-            problem = "" if file is None or _is_own(file) else "which is no file of your own"
-        else:
-            known = setting == "env" and (bool(_GAME.fullmatch(name)) or is_id(name))
-            harmless = known or _is_harmless(resolve(setting, name))
-            kinds = "no environment, wrapper or module class, and no function of your own"
-            problem = "" if harmless else f"which is {kinds}"
-        if problem:
-            raise ValueError(
-                f'The {setting} of these settings is "{name}", {problem}. If you trust whoever '
-                "wrote them, add --trust, or trust=True in Python."
-            )
-
-
-def _names(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Each setting that would import something, with the name that it gives."""
-    if settings.get("algorithm", "ppo") not in BUILT_IN:
-        yield "algorithm", settings["algorithm"]
-    for setting in PARTS:
-        value = settings.get(setting)
-        for entry in value if isinstance(value, list | tuple) else [value]:
-            name = entry[0] if isinstance(entry, list | tuple) and entry else entry
-            if isinstance(name, str) and ":" in name:
-                yield setting, name
-
-
 def _is_algorithm(module: Any) -> bool:
     return hasattr(module, "Config") and hasattr(module, "train")
 
@@ -193,23 +170,15 @@ def _is_safe_to_import(module: Any) -> bool:
     return any(isinstance(s, ast.If) and "__name__" in ast.unparse(s.test) for s in statements)
 
 
-def _is_harmless(part: Any) -> bool:
-    part = part.make if isinstance(part, VectorEnvs) else part
-    if inspect.isclass(part):
-        is_game = any(kind.__module__ == "pettingzoo.utils.env" for kind in part.__mro__)
-        return is_game or issubclass(part, _HARMLESS)
-    return inspect.isfunction(part) and _is_own(Path(part.__code__.co_filename))
-
-
 @functools.cache
-def _is_own(file: Path) -> bool:
+def is_users_file(file: Path) -> bool:
     """Whether `file` lies outside the standard library and the installed packages."""
     path, stdlib = file.resolve(), Path(sysconfig.get_path("stdlib")).resolve()
     is_installed = {"site-packages", "dist-packages"} & set(path.parts)
     return path.is_file() and not (is_installed or path.is_relative_to(stdlib))
 
 
-def _file_of(module: str) -> Path | None:
+def file_of(module: str) -> Path | None:
     """Where `module` would be imported from, found without running it or its packages."""
     spec, search = None, None
     for word in module.split("."):

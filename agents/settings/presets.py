@@ -5,6 +5,11 @@ from typing import Any
 
 from .families import FAMILIES, family_of
 
+# The settings of the ready-made networks. A user's own agent replaces all of them.
+NETWORK_SETTINGS = (
+    *("encoder", "image_layout", "normalize_observation", "critic_keys", "share_encoder"),
+    *("hidden_size", "net_arch", "cell", "log_std_init"),
+)
 _WIDE = {"n_envs": 64, "n_epochs": 4, "batch_size": 1024}  # for long runs of cheap steps
 _SMALL = {"hidden_size": 64, "learning_rate": 1e-3}  # for a CPU
 _PENDULUM = {"gamma": 0.98, "updates_per_step": 0.5, "hidden_size": 128}
@@ -71,10 +76,17 @@ def preset_for(algorithm: str, env: str, given: Mapping[str, Any]) -> dict[str, 
     # The parts of the preprocessing need each other, so other wrappers replace all of them.
     if family and "wrappers" not in given and not given.get("vector"):
         preset |= FAMILIES[family].preprocessing
-    if given.get("worker_device", "cpu") != "cpu" or given.get("encoder"):
-        preset.pop("compile", None)  # which needs the CPU, and may refuse the user's network
+    overridden = set(given)
+    if given.get("worker_device", "cpu") != "cpu" or given.get("encoder") or given.get("agent"):
+        overridden.add("compile")  # which needs the CPU, and may refuse the user's network
+    if given.get("agent"):
+        overridden.update(NETWORK_SETTINGS)
+    if given.get("critic_keys"):
+        overridden.add("share_encoder")
+    if "hidden_size" in given:
+        overridden.add("net_arch")
     keywords = preset.get("env_kwargs")
-    preset = {key: value for key, value in preset.items() if key not in given}
+    preset = {key: value for key, value in preset.items() if key not in overridden}
     if keywords and isinstance(given.get("env_kwargs"), Mapping):
         preset["env_kwargs"] = keywords | given["env_kwargs"]
     return preset

@@ -1,18 +1,16 @@
 """Scores of the greedy policy: beside a training run, and of a finished one."""
 
 import copy
-import math
 from typing import Any, NamedTuple
 
-import gymnasium as gym
 from torch import Tensor
 
 from batchers import EpisodeBatcher, TemporalDictTensor
 
 from ..runs.folder import Folder
 from ..runs.global_rng import own_turn
-from ..runs.scoring import GREEDY, Scorer, returns_by_player
-from .loading import Checkpoint, load_run
+from ..runs.scoring import GREEDY, Scorer, returns_by_player, success_rate
+from .loading import Checkpoint, load_run, policy_of
 
 
 class Score(NamedTuple):
@@ -75,14 +73,12 @@ def evaluate(
     if episodes < 1:
         raise ValueError(f"episodes is {episodes}. Give 1 or more.")
     agent, task = load_run(folder, checkpoint, trust, parts)
-    settings: dict[str, Any] = {"n_workers": n_workers, "seed": seed}
-    if not (task.is_vector or task.n_players):
-        settings["env"] = lambda: _Outcome(task.single_env())
-        settings["info_keys"] = ["outcome", *task.info_keys]
     with own_turn():
-        scorer = Scorer(agent, task, episodes, 100_000, **settings)
+        scorer = Scorer(
+            policy_of(agent, task), task, episodes, 100_000, n_workers=n_workers, seed=seed
+        )
         with scorer.batcher:
-            scorer.start(["_outcome"] if "env" in settings else [], bool(task.n_players))
+            scorer.start(against_random=bool(task.n_players))
             result = scorer.poll(blocking=True)
     assert result is not None
     played, against_random = result
@@ -95,20 +91,11 @@ def evaluate(
         "mean_length": played["length"].double().mean().item(),
         "episodes": episodes,
     }
-    if "_outcome" in played and not played["_outcome"].isnan().all():
-        scores["success_rate"] = played["_outcome"].nansum().item() / episodes
+    if (rate := success_rate(played)) is not None:
+        scores["success_rate"] = rate
     if against_random is not None:
         scores |= {
             f"mean_return/{k}": v for k, v in returns_by_player(played, task.players).items()
         }
         scores["return_against_random"] = against_random
     return scores
-
-
-class _Outcome(gym.Wrapper[Any, Any, Any, Any]):
-    """Gives `is_success` at every step as `outcome`: 1, 0, or NaN where there is none."""
-
-    def step(self, action: Any) -> Any:
-        *result, info = self.env.step(action)
-        success = info.get("is_success")
-        return *result, {**info, "outcome": math.nan if success is None else float(bool(success))}

@@ -6,13 +6,17 @@ from typing import Any, Literal
 from batchers import Agent
 
 from ..networks import ActorCritic, DeterministicAgent, DistillationAgent, QAgent, SquashedAgent
+from ..networks.own_agent import OwnAgent
 from ..runs.attributes import load_module_attributes
+from ..runs.building import make_learner
 from ..runs.checkpoints import load_checkpoint
 from ..runs.folder import Folder, as_python, load_part, read_config
 from ..runs.global_rng import own_turn
 from ..runs.task import Task
+from ..runs.upgrades import upgraded_settings
 from ..settings.config import TrainingConfig
-from ..settings.names import BUILT_IN, PARTS, algorithm_module, require_trusted
+from ..settings.names import BUILT_IN, algorithm_module, is_importable, with_parts
+from ..settings.trust import require_trusted
 
 Checkpoint = Literal["last", "best"]
 
@@ -20,17 +24,16 @@ _AGENTS: dict[str, Any] = {
     agent.__name__: agent
     for agent in (ActorCritic, QAgent, DeterministicAgent, DistillationAgent, SquashedAgent)
 }
-_TASK = (
-    "env",
-    "encoder",
-    "wrappers",
-    "env_kwargs",
-    "vector",
-    "image_layout",
-    "info_keys",
-    "action_mask",
-    "max_episode_steps",
+_TASK = (  # the settings that decide the environment, and what the agent reads of it
+    *("env", "env_kwargs", "wrappers", "vector", "max_episode_steps", "info_keys", "action_mask"),
+    *("agent", "encoder", "image_layout", "critic_keys"),
 )
+
+
+class _AnyAlgorithm(TrainingConfig):
+    """Holds the `_TASK` settings, which the run's own algorithm has already accepted."""
+
+    takes_agent = takes_critic_keys = True
 
 
 def load_agent(
@@ -43,7 +46,9 @@ def load_agent(
         checkpoint: which weights.
         trust: call whatever its settings name. Otherwise only environment, wrapper and module
             classes are called, and functions from your own files outside that folder.
-        parts: `env`, `encoder` or `wrappers`, in place of the run's: for one that had no name.
+        parts: `env`, `wrappers`, `encoder`, `agent` or `learner`, in place of the run's: to try
+            another environment, or for a part that had no name. `env_kwargs` update the run's, or
+            replace them if `env` is given too.
     """
     return load_run(folder, checkpoint, trust, parts)[0]
 
@@ -51,56 +56,68 @@ def load_agent(
 def load_run(
     folder: Folder, checkpoint: Checkpoint, trust: bool, parts: dict[str, Any]
 ) -> tuple[Agent, Task]:
-    """The agent of a run, and its task without the wrappers that are for training alone."""
+    """Rebuild a run's agent and its task, without the parts that are for training alone."""
     if checkpoint not in ("last", "best"):
         raise ValueError(f'checkpoint is {checkpoint!r}. Give "last" or "best".')
     settings = with_parts(as_python(read_config(folder)), parts)
     file = Path(folder, f"{checkpoint}.pt")
     saved = load_checkpoint(file)
-    settings["train_wrappers"] = []
-    if saved["format_version"] < 3:
-        del settings["algorithm"]  # which was a label then, and no module's name
+    settings = upgraded_settings(settings, saved) | {"train_wrappers": [], "callbacks": []}
+    if isinstance(name := settings.get("learner"), str) and not is_importable(name):
+        del settings["learner"]  # which is needed only if it builds another agent
     if not trust:
         require_trusted(settings, Path(folder))
-    module = _own_algorithm(settings.pop("algorithm", None))
     with own_turn():
-        if module:  # only the user's own algorithm knows how its agent is built
-            config = module.Config.from_dict(settings | {"device": "cpu"})
-            task = Task(config, saved)
-            agent = module.Learner(config, task).agent
-        elif saved["agent_class"] in _AGENTS:
-            config = TrainingConfig.from_dict({k: settings[k] for k in _TASK if k in settings})
-            task = Task(config, saved)
-            arguments = saved["agent_arguments"] | {"encoder": task.network_settings()["encoder"]}
-            agent = _AGENTS[saved["agent_class"]](*task.spaces, **arguments)
-        else:
-            raise ValueError(
-                f"{file} holds a {saved['agent_class']}, which is no agent of batchers. Run from "
-                "the folder that holds its algorithm's module. Or build the agent, and give its "
-                'load_state_dict the "agent" entry of torch.load(file).'
-            )
+        agent, task = _build(settings, saved, file)
     if parts.get("env") is None and (difference := task.difference(saved)):
         raise ValueError(
             f"{difference} Register it as it was. To play the new one all the same, give its id as "
             "--env, or as env= in Python."
         )
     load_part(agent, saved["agent"], file)
-    load_module_attributes(agent, saved.get("network_attributes", {}).get("agent", {}))
+    attributes = saved["network_attributes"].get("agent", {})
+    load_module_attributes(agent, attributes, saved.get("spaces") == str(task.spaces))
     return agent, task
 
 
-def _own_algorithm(name: str | None) -> Any:
+def policy_of(agent: Agent, task: Task) -> Agent:
+    """A module that shares the weights of `agent` and acts as it does, without our critic."""
+    if task.has_own_agent:
+        return OwnAgent(agent, list(task.example)).eval()
+    if type(agent) is not ActorCritic:
+        return agent
+    policy = agent.for_acting()
+    policy.critic = policy.value = None
+    return policy
+
+
+def _build(settings: dict[str, Any], saved: dict[str, Any], file: Path) -> tuple[Agent, Task]:
+    """The agent with its initial weights, and its task."""
+    name, settings = settings["algorithm"], {k: v for k, v in settings.items() if k != "algorithm"}
+    module = algorithm_module(name) if name in BUILT_IN else _own_algorithm(name)
+    # Only the user's own algorithm or learner knows how its agent is built.
+    if module and (name not in BUILT_IN or settings.get("learner")):
+        config = module.Config.from_dict(settings | {"device": "cpu"})
+        task = Task(config, saved)
+        return make_learner(module.Learner, config, task).agent, task
+    task = Task(_AnyAlgorithm.from_dict({k: settings[k] for k in _TASK if k in settings}), saved)
+    if settings.get("agent"):
+        return task.own_agent(), task
+    if saved["agent_class"] not in _AGENTS:
+        raise ValueError(
+            f"{file} holds a {saved['agent_class']}, which is no agent of batchers. Run from the "
+            "folder that holds the module of its algorithm or learner. Or build the agent, and "
+            'give its load_state_dict the "agent" entry of torch.load(file).'
+        )
+    arguments = saved["agent_arguments"] | {"encoder": task.network_settings()["encoder"]}
+    if saved["agent_class"] == "ActorCritic":
+        arguments["critic_encoder"] = task.critic_encoder()
+    return _AGENTS[saved["agent_class"]](*task.spaces, **arguments), task
+
+
+def _own_algorithm(name: str) -> Any:
     """The user's module of this name, if there is one. An algorithm from a notebook has none."""
     try:
-        return None if name is None or name in BUILT_IN else algorithm_module(name)
+        return algorithm_module(name)
     except ValueError:
         return None
-
-
-def with_parts(settings: dict[str, Any], parts: dict[str, Any]) -> dict[str, Any]:
-    """A run's `settings`, with the objects that were given again in place of their names."""
-    for name in parts:
-        if name not in PARTS:
-            raise TypeError(f'There is no argument "{name}". The parts are {", ".join(PARTS)}.')
-    given = {name: part for name, part in parts.items() if part is not None}
-    return settings | given | ({"vector": False} if callable(given.get("env")) else {})

@@ -1,7 +1,6 @@
-"""A trained agent outside a batcher: for one observation at a time, or as an ONNX file."""
+"""`load_policy`: a run's agent, for playing one observation at a time."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,18 +8,14 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
-from batchers import Agent, DictTensor, SegmentBatcher, flatten_space, to_onnx
+from batchers import Agent, DictTensor, flatten_space
 
-from ..networks import QAgent
-from ..runs.checkpoints import replace
 from ..runs.folder import Folder
 from ..runs.global_rng import own_turn
 from ..runs.task import Task
-from .loading import Checkpoint, load_run
+from .loading import Checkpoint, load_run, policy_of
 
 State = dict[str, DictTensor]
-
-_CHECKED_STEPS = 64  # in each of two environments, on which an exported file is tried
 
 
 class Policy:
@@ -32,7 +27,10 @@ class Policy:
 
     def __init__(self, agent: Agent, task: Task) -> None:
         self.agent, self._example = agent.eval(), task.example[:1]
-        self._spaces, self._info_keys = task.spaces, task.info_keys
+        self._actor = policy_of(agent, task)
+        self._spaces = task.critic_keys.policy_space, task.spaces[1]
+        hidden = task.critic_keys.info_keys
+        self._info_keys = [key for key in task.info_keys if key.removesuffix("?") not in hidden]
         self._is_read: dict[str, bool] = {}
 
     @torch.no_grad()
@@ -64,11 +62,11 @@ class Policy:
         given |= self._entries(info, state is None) | {"reward": 0.0 if reward is None else reward}
         agent_info = DictTensor({"stochastic": torch.tensor([not deterministic])})
         if state is None:
-            memory = DictTensor(self.agent.initial_state(agent_info, 1))
+            memory = DictTensor(self._actor.initial_state(agent_info, 1))
             state = {"memory": memory, "seen": self._example}
         seen = state["seen"] | {key: self._row(key, value) for key, value in given.items()}
-        output, memory = self.agent(state["memory"].clone(), seen.clone(), agent_info)
-        actions = _within_bounds(self._spaces[1], output)
+        output, memory = self._actor(state["memory"].clone(), seen.clone(), agent_info)
+        actions = within_bounds(self._spaces[1], output)
         after = {f"last_{key}": action for key, action in actions.items()}
         after["episode_start"] = torch.tensor([False])
         state = {"memory": DictTensor(memory or {}), "seen": seen | after}
@@ -119,8 +117,8 @@ class Policy:
             seen |= {"episode_start": torch.tensor([False])}
             greedy = DictTensor({"stochastic": torch.tensor([False])})
             with own_turn():
-                memory = DictTensor(self.agent.initial_state(greedy, 1))
-                output, after = self.agent(memory.clone(), seen.clone(), greedy)
+                memory = DictTensor(self._actor.initial_state(greedy, 1))
+                output, after = self._actor(memory.clone(), seen.clone(), greedy)
             return [*output.values(), *(after or {}).values()]
 
         if key not in self._is_read:
@@ -147,71 +145,7 @@ def load_policy(
     return Policy(*load_run(folder, checkpoint, trust, parts))
 
 
-def export_policy(
-    folder: Folder,
-    out: Folder | None = None,
-    checkpoint: Checkpoint = "last",
-    *,
-    trust: bool = False,
-    **parts: Any,
-) -> Path:
-    """Write a run's greedy policy to `out`, by default its `policy.onnx`, for any number of rows.
-
-    The inputs are the keys of the observation that it reads, and `state/*`, which starts as zeros.
-    The outputs are `action` and `next_state/*`. The file is written only if it acts as the agent
-    does in some steps of the run's environment. The other arguments are those of `load_agent`.
-    """
-    file = Path(folder, "policy.onnx") if out is None else Path(out)
-    if file.suffix.lower() != ".onnx":
-        raise ValueError(f"out is {file}, but the policy is ONNX. Give a name that ends in .onnx.")
-    agent, task = load_run(folder, checkpoint, trust, parts)
-    with own_turn():
-        model = to_onnx(_Greedy(agent, task.spaces[1]), _observations(agent, task))
-    file.parent.mkdir(parents=True, exist_ok=True)
-    replace(file, lambda stream: stream.write(model))
-    return file
-
-
-def _observations(agent: Agent, task: Task) -> DictTensor:
-    """What `agent` observes while it plays greedily, one step to a row."""
-    with SegmentBatcher(
-        agent, task.env(training=False), n_envs=2, n_timesteps=_CHECKED_STEPS, n_workers=0, seed=0,
-        info_keys=[f"{key.removesuffix('?')}?" for key in task.info_keys],  # none need come so soon
-    ) as batcher:  # fmt: skip
-        batch = batcher.collect({"stochastic": False})
-    return DictTensor({key: batch[key][batch.mask()] for key in task.example})
-
-
-class _Greedy(Agent):
-    """Outputs nothing but `agent`'s greedy action, as the environment would receive it.
-
-    A `QAgent` with memory reads its last action. That travels in the state, counted from 1, so
-    that whoever runs the model has only frames and states to feed.
-    """
-
-    def __init__(self, agent: Agent, action_space: Space[Any]) -> None:
-        super().__init__()
-        self.agent, self.action_space = agent, action_space
-        self._carries = isinstance(agent, QAgent) and agent.memory is not None
-
-    def initial_state(self, agent_info: DictTensor, n: int) -> Mapping[str, Tensor]:
-        greedy = DictTensor({"stochastic": torch.zeros(n, dtype=torch.bool)})
-        own = {"last_choice": torch.zeros(n)} if self._carries else {}
-        return {**self.agent.initial_state(greedy, n), **own}
-
-    def forward(self, state: DictTensor, observation: DictTensor, agent_info: DictTensor) -> Any:
-        greedy = DictTensor({"stochastic": torch.zeros(observation.n_elems(), dtype=torch.bool)})
-        offset = getattr(self.agent, "start", 0) - 1 if self._carries else 0
-        if self._carries:
-            last = state["last_choice"].long()
-            observation |= {"last_action": last + offset, "episode_start": last == 0}
-        output, next_state = self.agent(state, observation, greedy)
-        if self._carries:
-            next_state = {**next_state, "last_choice": (output["action"] - offset).float()}
-        return _within_bounds(self.action_space, output), next_state
-
-
-def _within_bounds(space: Space[Any], output: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def within_bounds(space: Space[Any], output: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The actions among `output`, clipped and in their spaces' dtypes."""
     actions = {}
     for key, part in flatten_space(space, "action").items():

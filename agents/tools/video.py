@@ -6,7 +6,7 @@ from typing import Any
 from ..runs.checkpoints import replace
 from ..runs.folder import Folder
 from ..runs.rendering import film
-from .loading import Checkpoint, load_run
+from .loading import Checkpoint, load_run, policy_of
 
 
 def record_video(
@@ -31,7 +31,8 @@ def record_video(
         raise ValueError(
             f"episodes is {episodes} and max_steps {max_steps}. Give 1 or more of each."
         )
-    result = film(*load_run(folder, checkpoint, trust, parts), episodes, seed, max_steps)
+    agent, task = load_run(folder, checkpoint, trust, parts)
+    result = film(policy_of(agent, task), task, episodes, seed, max_steps)
     file.parent.mkdir(parents=True, exist_ok=True)
     replace(file, lambda stream: stream.write(result.gif))
     return file, result.returns

@@ -11,8 +11,8 @@ def to_onnx(agent: Agent, observation: Mapping[str, Tensor]) -> bytes:
     """One step of a deterministic agent as an ONNX model, for any number of rows.
 
     The model's inputs are the keys of `observation` that the agent reads, and `state/*`, which
-    starts as zeros. Its outputs are the agent's, and `next_state/*`. `agent_info` is empty. What
-    `compile=True` refuses is refused here too, and so is a result that is random. The model is
+    starts as zeros. Its outputs are the agent's, and `next_state/*`. A part of the state on which
+    no output depends is left out. `agent_info` is empty. What    `compile=True` refuses is refused here too, and so is a result that is random. The model is
     played against the agent on the rows of `observation`, and a difference is refused too.
 
     Args:

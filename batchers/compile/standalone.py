@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Mapping
 
 import torch
-from onnxscript import ir
+from onnxscript import ir, optimizer
 from torch import Tensor
 
 from ..core.agent import Agent
 from ..core.random_streams import GivenNoise, torch_noise
 from ..data.dict_tensor import unchecked
-from ..weights.layout import copy_agent
+from ..weights.copying import copy_agent
 from . import onnx_runtime, translation
 from .compiler import ONE_AT_A_TIME, PURE_FORWARD
 from .graph import Groups, Tensors, eager_step, step_difference
@@ -59,6 +59,7 @@ def standalone(agent: Agent, observation: Mapping[str, Tensor]) -> bytes:
         translation.simplify(model)
         _drop_unread_inputs(model.graph)
         _play_against(step, model, example, list(expected))
+        _drop_unused_state(model)
     for node in model.graph.all_nodes():
         node.metadata_props.clear()  # which holds the paths of the exporting machine's files
     return translation.as_bytes(model)
@@ -99,13 +100,39 @@ def _play_against(step: _WithoutNoise, model: ir.Model, example: Groups, names: 
         compare(inputs)
 
 
+def _drop_unused_state(model: ir.Model) -> None:
+    """Remove each part of the state on which no output ever depends, such as a critic's."""
+    graph = model.graph
+    next_states = {v.name: v for v in graph.outputs if str(v.name).startswith("next_state/")}
+    pending, needed = [v for v in graph.outputs if v.name not in next_states], set()
+    while pending:
+        if (value := pending.pop()) in needed:
+            continue
+        needed.add(value)
+        if (node := value.producer()) is None:  # a state's input needs the step before it
+            pending += [part for name, part in next_states.items() if name == f"next_{value.name}"]
+        elif not _counts_rows(node):
+            inner = (n for part in node.attributes.values() for n in _nodes_in(part))
+            pending += [v for each in (node, *inner) for v in each.inputs if v is not None]
+    for value in [value for value in next_states.values() if value not in needed]:
+        graph.outputs.remove(value)
+    optimizer.remove_unused_nodes(model)
+    _drop_unread_inputs(graph)
+
+
+def _nodes_in(attribute: ir.Attr) -> list[ir.Node]:
+    """The nodes of a branch or of a loop's body, if `attribute` is one."""
+    is_graph = attribute.type == ir.AttributeType.GRAPH
+    return list(attribute.as_graph().all_nodes()) if is_graph else []
+
+
+def _counts_rows(node: ir.Node) -> bool:
+    return node.op_type == "Shape" and node.attributes.get_int("end") == 1
+
+
 def _drop_unread_inputs(graph: ir.Graph) -> None:
     """Torch takes the number of rows from any input, even one whose values are never read."""
-
-    def counts_rows(node: ir.Node) -> bool:
-        return node.op_type == "Shape" and node.attributes.get_int("end") == 1
-
-    read = [value for value in graph.inputs if not all(map(counts_rows, value.consumers()))]
+    read = [value for value in graph.inputs if not all(map(_counts_rows, value.consumers()))]
     for value in [value for value in graph.inputs if read and value not in read]:
         value.replace_all_uses_with(read[0])
         graph.inputs.remove(value)

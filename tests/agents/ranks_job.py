@@ -13,7 +13,7 @@ import torch
 from batchers import SegmentBatcher, TemporalDictTensor
 from batchers.agents import resume
 from batchers.agents.algorithms import ALGORITHMS
-from batchers.agents.networks.collectives import together
+from batchers.agents.networks.collectives import loss_over, together
 from batchers.agents.runs import Task
 from tests.agents.encoder_zoo import Regularised
 from tests.agents.probes import config, train
@@ -36,7 +36,9 @@ def updated(algorithm, settings, joined):
     share.info["env_index"] = torch.arange(share.n_elems())
     shuffle = functools.partial(torch.randperm, generator=torch.Generator().manual_seed(0))
     with together(not joined), mock.patch("torch.randperm", shuffle):
-        learner.update(share, 1.0)
+        learner.store(share)
+        with loss_over(int(share.lengths.sum())):
+            learner.update(0, 0)
     parts = (getattr(learner, name, torch.nn.Identity()) for name in ("agent", "rewards"))
     return [part.state_dict() for part in parts]
 
@@ -82,10 +84,10 @@ def runs():
 def death():
     update = ALGORITHMS["a2c"].Learner.update
 
-    def deadly(self, batch, remaining):
-        if RANK and remaining < 0.9:
+    def deadly(self, step, n_new):
+        if RANK and step - n_new > 100:
             os.kill(os.getpid(), signal.SIGKILL)
-        return update(self, batch, remaining)
+        return update(self, step, n_new)
 
     ALGORITHMS["a2c"].Learner.update = deadly
     train("a2c", "CartPole-v1", steps=1000, eval_every=56, logdir="died")

@@ -84,7 +84,7 @@ def test_ppo():
     require_same_step(
         layers(agent.critic, agent.value, agent.actor, agent.heads),
         layers(extractor.value_net, policy.value_net, extractor.policy_net, policy.action_net),
-        lambda: (learner.update(batch, 1.0), peer.train()),
+        lambda: (learner.store(batch), learner.update(0, 0), peer.train()),
     )
 
 
@@ -98,7 +98,8 @@ def test_dqn():
         layers(peer.q_net),
         lambda: (
             peer.q_net_target.load_state_dict(peer.q_net.state_dict()),
-            learner.update(batch, 0),
+            learner.store(batch),
+            learner.update(16, 16),
             peer.train(1),
         ),
     )

@@ -16,9 +16,10 @@ from batchers.agents import (
     resume,
 )
 from batchers.agents.algorithms import ALGORITHMS
+from batchers.agents.runs.attributes import module_attributes
 from tests.agents import encoder_zoo as zoo
 from tests.agents.probes import config, train
-from tests.agents.test_resume import assert_same, assert_same_run, saved
+from tests.agents.test_resume import assert_same, assert_same_run
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 
@@ -89,8 +90,10 @@ def test_what_an_encoder_holds_outside_its_state_dict_is_saved(checkpoint):
     folder = ALGORITHMS["dqn"].train(own, on_log=lambda *given: trained.append(given[2]))
     expected = encoder_of(trained[0])(observation)
     assert encoder_of(load_agent(folder, checkpoint))(observation).equal(expected)
-    before = saved(folder)["network_attributes"]
-    assert_same(saved(resume(folder, 96))["network_attributes"], before)
+    before, after = (
+        module_attributes(load_agent(f), set()) for f in map(resume, [folder] * 2, [48, 96])
+    )
+    assert_same(after, before)
 
 
 @pytest.mark.parametrize(

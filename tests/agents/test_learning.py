@@ -8,6 +8,7 @@ from gymnasium import spaces
 from batchers import env_spaces, read_runs, replay
 from batchers.agents import dpo, evaluate, load_agent
 from batchers.agents.networks import Critic, TwinCritic
+from batchers.agents.runs import Task
 from tests.agents.probes import config, play, train
 from tests.helpers import close, counter
 
@@ -30,7 +31,7 @@ def first_value(algorithm, env, folder):
         critic.load_state_dict(saved["critic"])
         return torch.maximum(*critic(step, step["unit_action"]))
     if algorithm == "dpo":
-        learner = dpo.Networks(*env_spaces(env), config("dpo", env))
+        learner = dpo.Networks(config("dpo", env), Task(config("dpo", env)))
         learner.load_state_dict(saved["networks"])
         return learner.critic(step, step["choice"])[0] / learner.rewards(torch.ones(1))
     return replay(agent, batch)["q" if algorithm == "dqn" else "value"][0, 0].max()

@@ -64,9 +64,9 @@ def test_a_bad_number_is_named_and_the_last_checkpoint_resumes(tmp_path, algorit
 def test_weights_that_have_diverged_are_never_saved(tmp_path, monkeypatch):
     update = ALGORITHMS["a2c"].Learner.update
 
-    def diverge(self, batch, remaining):
-        metrics = update(self, batch, remaining)
-        self.agent.value.bias.data[0] = math.nan if remaining < 1 else 0
+    def diverge(self, step, n_new):
+        metrics = update(self, step, n_new)
+        self.agent.value.bias.data[0] = math.nan if step > n_new else 0
         return metrics
 
     monkeypatch.setattr(ALGORITHMS["a2c"].Learner, "update", diverge)
@@ -158,7 +158,7 @@ def test_a_file_system_without_locks_still_keeps_a_second_run_out(monkeypatch, t
 
 
 @pytest.mark.parametrize("name", ["last.pt", "metrics.csv"])
-def test_a_file_that_a_reader_holds_as_on_windows_is_written_later(monkeypatch, name):
+def test_a_file_that_a_reader_holds_as_on_windows_loses_nothing(monkeypatch, name):
     held, replace, open_ = [], Path.replace, Path.open
 
     def refuse(path):
@@ -166,15 +166,16 @@ def test_a_file_that_a_reader_holds_as_on_windows_is_written_later(monkeypatch, 
             raise PermissionError(13, "The file is in use", str(path))
 
     def progress(step, returns):
-        held[:] = [True] * (step < 140)
+        held[:] = [True] * (step >= 56)
 
     monkeypatch.setattr("batchers.logs.logger._WRITE_EVERY", 0)
     monkeypatch.setattr(Path, "replace", lambda self, to: refuse(to) or replace(self, to))
     monkeypatch.setattr(Path, "open", lambda self, *a, **k: refuse(self) or open_(self, *a, **k))
-    with pytest.warns(UserWarning, match="writes it later"):
-        folder = train("a2c", "CartPole-v1", progress, steps=140, eval_every=28)
+    with pytest.raises(PermissionError, match=name):
+        train("a2c", "CartPole-v1", progress, steps=140, eval_every=28, logdir="run")
+    held.clear()
+    folder = resume("run")
     assert_same_run(folder, train("a2c", "CartPole-v1", steps=140))
-    assert not list(folder.glob("*.new"))
     assert_no_row_doubled(folder)
 
 

@@ -114,7 +114,8 @@ def test_updates_depend_on_the_steps_alone_and_minibatches_cover_each_epoch():
 
 def learner_and_batch(space=BOX, terminates=True, **settings):
     env = counter(3, terminates, action_space=space)
-    learner = dpo.Networks(*env_spaces(env), config("dpo", "", gamma=0.9, **settings))
+    settings = config("dpo", env, gamma=0.9, **settings)
+    learner = dpo.Networks(settings, Task(settings))
     return learner, play(learner.agent, env, env_info={"length": [3, 1, 2]})
 
 
@@ -183,7 +184,7 @@ def test_the_baseline_averages_q_over_actions_on_the_scale_of_the_stored_ones():
 
 
 def test_the_discrete_baseline_is_an_exact_sum_over_the_legal_actions():
-    learner = dpo.Networks(*env_spaces(Forbidden), config("dpo", ""))
+    learner = dpo.Networks(config("dpo", Forbidden), Task(config("dpo", Forbidden)))
     constant(learner.agent.layers, [0, math.log(3), math.log(4)])
     constant(learner.residual.layers, [1.0, 0, -0.5])
     constant(learner.critic.network.layers, [2.0, 0, 4, 0, 80, 0])
@@ -274,7 +275,8 @@ def test_impala_weights_a_step_by_how_likely_the_acting_policy_made_it():
 def test_dqn_sets_the_priorities_of_what_it_learned_from(recurrent):
     learner, *batches = with_two_batches("dqn", prioritized=True, recurrent=recurrent)
     for step, batch in zip((48, 80), batches, strict=True):
-        learner.update(batch, step)
+        learner.store(batch)
+        learner.update(step + 32, 32)
     assert len(learner.buffer.state_dict()["masses"].unique()) > 1
 
 

@@ -42,7 +42,7 @@ class Remembers(a2c.Learner):
         self.average, self.generator = Average(), np.random.default_rng(0)
         self.total, self.log = config.steps, sys.stderr
 
-    def update(self, batch, remaining):
+    def store(self, batch):
         loss = (self.scale + self.ensemble[0].bias + self.ensemble[1]["inner"].bias).square().sum()
         self.other_optimizer.zero_grad()
         loss.backward()
@@ -54,7 +54,7 @@ class Remembers(a2c.Learner):
         self.average.count += 1
         bonus = loss.item() + sum(self.recent) + self.counts[0, "parity"] + (self.last or 0)
         self.last = torch.tensor(self.average.mean[0] / self.average.count).float()
-        return super().update(batch | {"_reward": batch["_reward"] + bonus}, remaining)
+        super().store(batch | {"_reward": batch["_reward"] + bonus})
 
 
 def train_with(kind, resume=False, on_log=None, **settings):
@@ -63,7 +63,8 @@ def train_with(kind, resume=False, on_log=None, **settings):
         batcher = run.start(learner, SegmentBatcher, n_envs=4, n_timesteps=7)
         while run.remaining:
             batch = batcher.collect()
-            learner.update(batch, run.remaining)
+            learner.store(batch)
+            learner.update(run.step + 28, 28)
             batcher.update(learner.actor.state_dict())
             run.record(batch)
     return run.folder, learner

@@ -37,7 +37,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
         ("gymnasium", "Pendulum-v1", 0),
         ("gymnasium", "FrozenLake-v1", 0),
         ("gymnasium", "Blackjack-v1", 0),
-        ("gymnasium", "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3", 2),
+        ("gymnasium", "Taxi-v4", 2),
         ("Box2D", "LunarLander-v3", 2),
         ("mujoco", "Hopper-v5", 2),
         ("ale_py", "ale_py:ALE/Breakout-v5", 0),

@@ -152,7 +152,7 @@ def test_names_in_a_plot_stay_text():
         ("resume nowhere", "nowhere is no run"),
         ("resume run", "last.pt is damaged"),
         ("video run --out film.mp4", "ends in .gif"),
-        ("plot nowhere", "nowhere is no run"),
+        ("plot nowhere", "nowhere is not a run"),
         ("plot run --metric loss", "eval/return"),
     ],
 )

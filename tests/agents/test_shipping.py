@@ -15,7 +15,7 @@ from tests.agents.probes import train
 from tests.helpers import Counter, Recurrent, close, counter
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
-TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"
+TAXI = "Taxi-v4"
 
 
 class Nested(Counter):

@@ -15,7 +15,7 @@ from batchers.worker import history
 from tests.helpers import ROOT, Counter, Counting, Does, Recurrent, counter
 
 pytestmark = pytest.mark.filterwarnings("error:The batcher goes on")
-TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"
+TAXI = "Taxi-v4"
 
 
 def save_and_load(state):

@@ -18,7 +18,7 @@ from tests.helpers import ROOT, Counter, Does, Recurrent, close, counter
 from tests.test_docs import code_of
 
 slow = pytest.mark.compiled
-TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"
+TAXI = "Taxi-v4"
 MASKED = {"info_keys": ["action_mask"]}
 
 

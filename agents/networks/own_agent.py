@@ -1,0 +1,153 @@
+"""Adapters that give a user's `Agent` the interface of a ready-made one, for the `agent` setting.
+
+The user's agent stays what is saved, and what `learner.agent` and `load_agent` give. The adapter
+around it is what the workers play and what the losses call.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from gymnasium import Space
+from torch import Tensor
+
+from batchers import Agent, DictTensor, TemporalDictTensor, replay
+
+from .heads import Heads
+from .masks import mask_of, require_discrete
+from .own_encoder import Modes
+
+Tensors = Mapping[str, Tensor]
+
+
+class OwnAgent(Agent):
+    """Calls a user's `agent` with the `keys` of its observation, and a complete `agent_info`.
+
+    That always holds `stochastic`, which is true by default, and `epsilon`, which is 0 by default
+    and wherever `stochastic` is false.
+
+    Attributes:
+        unregistered: the trainable weights that it was seen to use outside its `parameters`.
+    """
+
+    true: Tensor
+
+    def __init__(self, agent: Agent, keys: list[str]) -> None:
+        super().__init__()
+        self.agent, self.keys, self.modes = agent, keys, Modes(agent)
+        self.unregistered: list[Any] = []
+        self.register_buffer("true", torch.ones(1, dtype=torch.bool), persistent=False)
+        # As in `replay`, a `forward_sequence` counts only if no subclass has changed `forward`.
+        kinds = (vars(kind) for kind in type(agent).__mro__)
+        latest = next(names for names in kinds if names.keys() & {"forward", "forward_sequence"})
+        self._has_sequence = "forward_sequence" in latest
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        self.modes.apply(self.agent, mode)
+        return self
+
+    def initial_state(self, agent_info: DictTensor, n: int) -> Tensors:
+        return self.agent.initial_state(self.completed(agent_info, n), n)
+
+    def forward(
+        self, state: DictTensor, observation: Tensors, agent_info: Tensors
+    ) -> tuple[dict[str, Tensor], Tensors]:
+        agent_info = self.completed(agent_info, observation["reward"].shape[0])
+        output, next_state = self.agent(state, self._visible(observation), agent_info)
+        return self.interpreted(output, observation), next_state
+
+    def forward_sequence(
+        self, state: DictTensor, observation: DictTensor, agent_info: DictTensor
+    ) -> dict[str, Tensor]:
+        n, length = observation["reward"].shape
+        if not self._has_sequence:
+            outputs = []
+            for t in range(length):
+                step = {key: values[:, t] for key, values in observation.items()}
+                output, next_state = self(state, step, agent_info)
+                outputs.append(output)
+                state = DictTensor(next_state).clone()
+            return {key: torch.stack([output[key] for output in outputs], 1) for key in outputs[0]}
+        agent_info = self.completed(agent_info, n)
+        whole = self.agent.forward_sequence(state, self._visible(observation), agent_info)
+        steps = {key: values.flatten(0, 1) for key, values in observation.items()}
+        # An output with fewer axes, such as a `log_std` that all steps share, stays as it is.
+        flat = {k: v.flatten(0, 1) if v.shape[:2] == (n, length) else v for k, v in whole.items()}
+        return {k: v.unflatten(0, (n, length)) for k, v in self.interpreted(flat, steps).items()}
+
+    def observe(self, batch: TemporalDictTensor) -> None:
+        """Update running statistics: those of layers like BatchNorm, and the agent's own."""
+        if self.training and self.modes.on_policy:
+            self.modes.update_statistics(self.agent, lambda: replay(self, batch), batch)
+        if callable(observe := getattr(self.agent, "observe", None)):
+            observe(batch)
+
+    def interpreted(self, output: Tensors, observation: Tensors) -> dict[str, Tensor]:
+        """The agent's `output` `[n, ...]`, in the form in which a ready-made agent gives it."""
+        # A `log_std` may be one vector for all rows, which a batcher could not store.
+        return {key: values for key, values in output.items() if not key.startswith("log_std")}
+
+    def completed(self, agent_info: Tensors, n: int) -> DictTensor:
+        """`agent_info` for n rows, with `stochastic` and `epsilon`."""
+        stochastic = agent_info.get("stochastic", self.true.expand(n)).bool().clone()
+        epsilon = agent_info.get("epsilon", 0.0) * stochastic.float()
+        return DictTensor({**agent_info, "stochastic": stochastic, "epsilon": epsilon})
+
+    def stateless_outputs(self, observation: Tensors) -> dict[str, Tensor]:
+        """The outputs `[n, ...]` for unrelated steps, if the agent has no state."""
+        return self(DictTensor({}), observation, {})[0]
+
+    def _visible(self, observation: Tensors) -> DictTensor:
+        """Copies of what the agent may read. A learner's rows also hold what happened next."""
+        return DictTensor({key: observation[key].clone() for key in self.keys})
+
+
+class OwnActorCritic(OwnAgent):
+    """A user's agent as an `ActorCritic`. Its logits get the observation's action mask.
+
+    It learns in eval mode, as it acts, so that a probability ratio compares like with like.
+    """
+
+    def __init__(self, agent: Agent, keys: list[str], action_space: Space[Any]) -> None:
+        super().__init__(agent, keys)
+        self.heads, self.modes.on_policy = Heads(action_space, n_features=None), True
+        self.train()
+
+    def interpreted(self, output: Tensors, observation: Tensors) -> dict[str, Tensor]:
+        result = dict(output)
+        for head, action_mask in self.heads.with_masks(observation, self):
+            result |= head.read(output, action_mask)
+        return result | ({"value": output["value"].reshape(-1)} if "value" in output else {})
+
+    def for_acting(self) -> Self:
+        """The workers play the whole of a user's agent."""
+        return self
+
+    def policy_and_values(self, observation: Tensors) -> dict[str, Tensor]:
+        """As for `ActorCritic`."""
+        return self.stateless_outputs(observation)
+
+    def log_prob(self, output: Tensors, actions: Tensors) -> Tensor:
+        """As for `ActorCritic`."""
+        return self.heads.log_prob(output, actions)
+
+    def entropy(self, output: Tensors) -> Tensor:
+        """As for `ActorCritic`."""
+        return self.heads.entropy(output)
+
+
+class OwnQAgent(OwnAgent):
+    """A user's agent as a `QAgent`."""
+
+    def __init__(self, agent: Agent, keys: list[str], action_space: Space[Any]) -> None:
+        super().__init__(agent, keys)
+        self.start, self.n_actions = require_discrete(action_space)
+
+    def q(self, observation: Tensors) -> Tensor:
+        """As for `QAgent`."""
+        return self.stateless_outputs(observation)["q"]
+
+    def action_mask(self, observation: Tensors) -> Tensor | None:
+        """As for `QAgent`."""
+        return mask_of(observation, self.n_actions, self)

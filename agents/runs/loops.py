@@ -1,0 +1,91 @@
+"""The two training loops that all algorithms share. An algorithm supplies the learner."""
+
+from pathlib import Path
+
+from batchers import EpisodeBatcher, SegmentBatcher, TemporalDictTensor
+
+from ..networks.collectives import gathered, loss_over
+from .learner import BaseLearner
+from .run import Run
+
+
+def train_on_policy(
+    run: Run,
+    learner_class: type[BaseLearner],
+    n_envs: int,
+    n_timesteps: int | None = None,
+    *,
+    n_episodes: int | None = None,
+    max_pending: int = 1,
+) -> Path:
+    """Collect a batch, learn from it, and send the new weights to the workers. Returns the folder.
+
+    Args:
+        run: has not been entered yet.
+        learner_class: is made from the run's config and task, unless the `learner` setting names a
+            subclass.
+        n_envs: the environments that are played side by side.
+        n_timesteps: the steps per environment in a batch of segments.
+        n_episodes: in place of that, the whole episodes in a batch.
+        max_pending: the requests for segments that are in flight. Above 1, the workers play on
+            while the learner learns, and the policy lag is `max_pending - 1` updates.
+    """
+    with run:
+        learner = run.make_learner(learner_class)
+        sizes = {"n_timesteps": n_timesteps, "max_pending": max_pending} if n_timesteps else {}
+        kind = SegmentBatcher if n_timesteps else EpisodeBatcher
+        batcher = run.start(learner, kind, n_envs=n_envs, **sizes)
+
+        def collect() -> TemporalDictTensor:
+            agent_info = learner.agent_info(run.step)
+            if n_timesteps:
+                return run.next_in_flight(agent_info)
+            return run.check(batcher.collect(n_episodes, agent_info))
+
+        while run.remaining:
+            batch = collect()
+            while not batch.n_elems():  # in a game, no move's outcome may be known yet
+                batch = collect()
+            own_steps = int(batch.lengths.sum())
+            n_new = sum(gathered(own_steps))  # of all ranks
+            with loss_over(own_steps):
+                learner.store(batch)
+                metrics = learner.update(run.step + n_new, n_new)
+            batcher.update(learner.actor.state_dict())
+            run.record(batch, **metrics)
+    return run.folder
+
+
+def train_off_policy(
+    run: Run,
+    learner_class: type[BaseLearner],
+    n_envs: int,
+    n_timesteps: int,
+    *,
+    overlap: bool = True,
+) -> Path:
+    """Store each batch of segments in the learner's replay buffer, and learn from that buffer.
+
+    Args:
+        run: has not been entered yet.
+        learner_class: as for `train_on_policy`.
+        n_envs: the environments that are played side by side.
+        n_timesteps: the steps per environment in a batch.
+        overlap: whether the workers play the next batch while the learner takes the gradient steps
+            that are due for the last one. Their policy then lags by one round of those steps.
+    """
+    with run:
+        learner = run.make_learner(learner_class)
+        batcher = run.start(learner, SegmentBatcher, n_envs=n_envs, n_timesteps=n_timesteps)
+        while run.remaining:
+            batcher.execute(learner.agent_info(run.step))
+            if overlap:
+                metrics = {**learner.update(run.step, run.n_new), "policy_lag": 1}
+            batch = run.check(batcher.get())
+            learner.store(batch)
+            if not overlap:
+                n_new = int(batch.lengths.sum())
+                metrics = {**learner.update(run.step + n_new, n_new)}
+            batcher.update(learner.actor.state_dict())
+            run.record(batch, **metrics)
+    return run.folder
