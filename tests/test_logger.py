@@ -115,12 +115,12 @@ def test_a_resume_keeps_a_title_and_columns_that_were_added(tmp_path):
         ("1;a;0.5;9\n2;a;0,5;9\n3;a;1.234;9", 'line 4, the value "1.234" is ambiguous'),
         ("1;a;0.5;9\n2;a;12.345.678;9", 'line 3, the value "12.345.678" is ambiguous'),
         ("1;a;12.345.678;1.798.273.149.299.480", "took decimal points for thousands"),
-        ("1;a;#NAME?;9", 'line 2, the value "#NAME\\?" is no number'),
-        ("1,5;a;1;9", "no whole number"),
+        ("1;a;#NAME?;9", 'line 2, the value "#NAME\\?" is not a number'),
+        ("1,5;a;1;9", "not an integer"),
         ("1;\xe9;1;9", "CSV UTF-8"),
     ],
 )
-def test_what_cannot_be_told_is_refused_and_stays_as_it_is(tmp_path, rows, message):
+def test_an_unreadable_or_ambiguous_file_raises_and_is_left_unchanged(tmp_path, rows, message):
     contents = f"step;name;value;wall_time\n{rows}".encode("latin-1")
     (tmp_path / "metrics.csv").write_bytes(contents)
     for call in (read_runs, lambda folder: Logger(folder, resume_at=9)):
@@ -148,7 +148,7 @@ def test_a_half_written_last_line_is_left_out(tmp_path):
 
 
 def test_bad_input(tmp_path):
-    with pytest.raises(FileNotFoundError, match="is no run"):
+    with pytest.raises(FileNotFoundError, match="is not a run"):
         read_runs(tmp_path)
     logger = Logger(tmp_path)
     with pytest.raises(FileExistsError, match="another run"):

@@ -1,1 +1,1 @@
-"""Scalars to TensorBoard and `metrics.csv`, and back into pandas. Pictures to TensorBoard."""
+"""Logs scalars to TensorBoard and `metrics.csv`, and images to TensorBoard. Reads runs back."""

@@ -1,4 +1,4 @@
-"""Finds log files, and appends to them in a folder that someone may rename meanwhile."""
+"""Finds log files, and appends to them in a folder that may be renamed during the run."""
 
 import contextlib
 import os
@@ -33,43 +33,43 @@ def find_files(folder: Path, name: str) -> list[Path]:
 
 
 class Folder:
-    """Tracks a directory by its inode, so that another that takes its name is never written to."""
+    """Tracks a directory by its inode, so that a new directory with its name is never used."""
 
     def __init__(self, path: Path) -> None:
-        self._names, self._identity = [path, path.resolve()], path.stat()
-        if sys.platform == "linux":  # which can say where an open folder has gone
+        self._paths, self._identity = [path, path.resolve()], path.stat()
+        if sys.platform == "linux":  # /proc gives the current path of an open directory
             descriptor = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, descriptor).atexit = False
-            self._names.append(Path(f"/proc/self/fd/{descriptor}"))
+            self._paths.append(Path(f"/proc/self/fd/{descriptor}"))
 
     def path(self) -> Path:
-        """Where it is now."""
-        for name in self._names:
+        """The directory's current path. Raises if it can no longer be found."""
+        for name in self._paths:
             with contextlib.suppress(OSError):
-                path = name if name is self._names[0] else name.resolve()
+                path = name if name is self._paths[0] else name.resolve()
                 if os.path.samestat(path.stat(), self._identity):
                     return path
         raise FileNotFoundError(
-            f"{self._names[0]} was moved or deleted while it was being written to. If it was "
-            "moved, all that it held is intact, and a run resumes from there."
+            f"{self._paths[0]} was moved or deleted while it was being written to. If it was "
+            "moved, its contents are intact, and the run can be resumed from the new location."
         )
 
 
 class Appender:
-    """Adds whole records to a file: a write that fails is taken back, and kept for the next try."""
+    """Appends whole records to a file. A failed write is rolled back, and retried next time."""
 
     def __init__(self, folder: Folder, name: str) -> None:
         self._folder, self._name = folder, name
-        self.waiting = bytearray()
+        self.pending = bytearray()
 
     def write(self) -> None:
-        """Add what is `waiting`."""
-        if not self.waiting:
+        """Append the `pending` bytes to the file."""
+        if not self.pending:
             return
         path = self._folder.path() / self._name
         with uninterrupted(), path.open("a+b", buffering=0) as file:
-            size, done, data = file.seek(0, os.SEEK_END), 0, bytes(self.waiting)
-            if size and path.suffix == ".csv":  # a spreadsheet may have dropped the last line end
+            size, done, data = file.seek(0, os.SEEK_END), 0, bytes(self.pending)
+            if size and path.suffix == ".csv":  # a spreadsheet may have dropped the last newline
                 file.seek(size - 1)
                 data = data if file.read(1) in b"\r\n" else b"\n" + data
             try:
@@ -82,4 +82,4 @@ class Appender:
                     f"Could not add to {path}: {error.strerror}. Its earlier rows are intact. "
                     "Free some space; update_csv() then writes the rows that are waiting.",
                 ) from None
-            self.waiting.clear()
+            self.pending.clear()

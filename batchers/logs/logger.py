@@ -1,4 +1,4 @@
-"""Writes scalars and pictures as a run goes."""
+"""Logs scalars and images during a run."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ _WRITE_EVERY = 2.0  # seconds
 class Logger:
     """Writes scalars to `logdir`, as TensorBoard events and as rows of `metrics.csv`.
 
-    It writes every two seconds or so, and at `update_csv` and `close`. A folder that already
-    holds a `metrics.csv` is refused, so that two runs are never mixed. Threads may share it.
+    The logger flushes about every two seconds, and at `update_csv` and `close`. It raises if the
+    folder already holds a `metrics.csv`, so that two runs are never mixed. It is thread-safe.
 
     Args:
-        logdir: the folder, which is made if need be.
-        resume_at: go on with the run in that folder from this step, that of its checkpoint.
-            What it logged at later steps is dropped, since those steps will be taken again.
+        logdir: the folder, which is created if needed.
+        resume_at: resume the run in that folder from this step, which is its checkpoint's step.
+            Values logged at later steps are dropped, since those steps will be taken again.
     """
 
     def __init__(self, logdir: str | os.PathLike[str], resume_at: int | None = None) -> None:
@@ -46,13 +46,14 @@ class Logger:
             ) from None
         self._csv = Appender(self._folder, "metrics.csv")
         self._events = Appender(self._folder, _new_event_file(self.logdir))
-        self._events.waiting += _event(wall_time=time.time(), file_version="brain.Event:2")
+        self._events.pending += _event(wall_time=time.time(), file_version="brain.Event:2")
         if resume_at is None:
-            self._csv.waiting += csv_row(*COLUMNS)
+            self._csv.pending += csv_row(*COLUMNS)
         else:
             drop_rows_after(resume_at, self.logdir / "metrics.csv")
-            # TensorBoard hides what came from this step on, but passes over a run's first START.
-            self._events.waiting += 2 * _event(step=resume_at + 1, session_log={"status": "START"})
+            # A START event makes TensorBoard hide earlier values from its step on. TensorBoard
+            # ignores a run's first START, so we write two.
+            self._events.pending += 2 * _event(step=resume_at + 1, session_log={"status": "START"})
         self._closed = False
         self._finalizer = weakref.finalize(
             self, _write_at_exit, os.getpid(), self._csv, self._events
@@ -61,7 +62,7 @@ class Logger:
 
     @property
     def logdir(self) -> Path:
-        """The folder. On Linux, that is its new place once it has been renamed."""
+        """The folder. On Linux, this follows the folder if it is renamed."""
         return self._folder.path()
 
     def add_scalar(self, name: str, value: SupportsFloat, step: SupportsIndex) -> None:
@@ -78,13 +79,13 @@ class Logger:
         now = time.time()
         summary = {"value": [{"tag": name, "simple_value": number}]}
         with self._lock:
-            self._events.waiting += _event(wall_time=now, step=step, summary=summary)
-            self._csv.waiting += csv_row(step, "'" * name.startswith(ESCAPED) + name, number, now)
-        if time.monotonic() - self._written > _WRITE_EVERY:
-            self._write_if_free()
+            self._events.pending += _event(wall_time=now, step=step, summary=summary)
+            self._csv.pending += csv_row(step, "'" * name.startswith(ESCAPED) + name, number, now)
+        if time.monotonic() - self._last_write > _WRITE_EVERY:
+            self._write_unless_locked()
 
     def add_image(self, name: str, image: bytes, step: SupportsIndex) -> None:
-        """Show the contents of a PNG or GIF file in TensorBoard, which plays an animated one."""
+        """Show the bytes of a PNG or GIF file in TensorBoard, which plays animated GIFs."""
         from PIL import Image
 
         self._check(name)
@@ -92,25 +93,25 @@ class Logger:
             width, height = Image.open(io.BytesIO(image), formats=["GIF", "PNG"]).size
         except (OSError, TypeError):
             raise ValueError(
-                f'"{name}" got a {type(image).__name__} that is no picture. Give the bytes of a '
+                f'"{name}" got a {type(image).__name__} that is not an image. Give the bytes of a '
                 "PNG or GIF file."
             ) from None
-        picture = {"height": height, "width": width, "encoded_image_string": image}
-        summary = {"value": [{"tag": name, "image": picture}]}
+        encoded = {"height": height, "width": width, "encoded_image_string": image}
+        summary = {"value": [{"tag": name, "image": encoded}]}
         event = _event(wall_time=time.time(), step=operator.index(step), summary=summary)
         with self._lock:
-            self._events.waiting += event
-        self._write_if_free()
+            self._events.pending += event
+        self._write_unless_locked()
 
     def update_csv(self) -> None:
-        """Write all that was recorded so far. After an `OSError`, it can be called again."""
+        """Flush everything recorded so far. After an `OSError`, it can be called again."""
         with self._lock:
-            self._written = time.monotonic()
+            self._last_write = time.monotonic()
             self._csv.write()
             self._events.write()
 
     def close(self) -> None:
-        """Write what is left. Safe to call twice."""
+        """Flush the remaining values. Safe to call twice."""
         self.update_csv()
         self._closed = True
         self._finalizer.detach()
@@ -121,8 +122,9 @@ class Logger:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _write_if_free(self) -> None:
-        with contextlib.suppress(PermissionError):  # on Windows, while a spreadsheet has it open
+    def _write_unless_locked(self) -> None:
+        # Raised on Windows while a spreadsheet has the file open.
+        with contextlib.suppress(PermissionError):
             self.update_csv()
 
     def _check(self, name: str) -> None:
@@ -133,7 +135,7 @@ class Logger:
 
 
 def _new_event_file(folder: Path) -> str:
-    """A name that sorts after those of earlier files: TensorBoard reads them in that order."""
+    """A file name that sorts after earlier ones, since TensorBoard reads them in that order."""
     times = [file.name.split(".")[3] for file in folder.glob("events.out.tfevents.*.batchers")]
     newest = max((int(text) for text in times if text.isdigit()), default=0)
     return f"events.out.tfevents.{max(int(time.time()), newest + 1)}.batchers"
@@ -146,7 +148,14 @@ def _write_at_exit(pid: int, *files: Appender) -> None:
 
 
 def _event(**fields: object) -> bytes:
-    """One TensorBoard record. `SummaryWriter` writes in a thread, which a full disk would stop."""
+    """Serialise one TensorBoard record.
+
+    We append records ourselves because `SummaryWriter` (and TensorBoard's `EventFileWriter` under
+    it) fails in three ways. A full disk kills its writer thread for good and drops the queued
+    events. It reopens the file by path, so after a rename it writes into any new folder with the
+    old name. And its `purge_step` writes a single START event, which TensorBoard ignores on a run's
+    first resume.
+    """
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
 

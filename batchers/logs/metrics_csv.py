@@ -1,4 +1,4 @@
-"""The rows of `metrics.csv`, as a `Logger` wrote them or as a spreadsheet saved them again."""
+"""Reads and writes `metrics.csv`, which a spreadsheet may have saved in its own format."""
 
 from __future__ import annotations
 
@@ -16,19 +16,19 @@ from .spreadsheets import COLUMNS, Table, parse
 if TYPE_CHECKING:
     import pandas as pd
 
-ESCAPED = ("=", "+", "-", "@", "'")  # a spreadsheet would not show a cell that starts so as text
+ESCAPED = ("=", "+", "-", "@", "'")  # a spreadsheet does not show a cell with such a prefix as text
 
-# A line as a `Logger` writes it, and the beginning of one.
-_LOGGED = re.compile(
+# A complete line as a `Logger` writes it, and any prefix of such a line.
+_LOGGER_LINE = re.compile(
     rb'-?\d+,([^,"]+|"([^"]|"")+"),(?!\d{10}\.)-?(\d+[.e][-+\de]+|inf|nan),\d{10}\.\d+\n?'
 )
-_BEGUN = re.compile(
+_PARTIAL_LINE = re.compile(
     rb'-?\d*(,(?!\d+[;\t])([^,"]*|"([^"]|"")*"?)(,[-+.\w]*(,\d{0,9}(\.\d*)?)?)?)?\0*'
 )
 
 
 def read_runs(*folders: str | os.PathLike[str]) -> pd.DataFrame:
-    """The metrics of every run in or below `folders`, even of one that is still going.
+    """Read the metrics of every run in or below `folders`, including runs that are in progress.
 
     Symbolic links are followed, and a run that several paths lead to is read once.
 
@@ -44,7 +44,7 @@ def read_runs(*folders: str | os.PathLike[str]) -> pd.DataFrame:
         found = find_files(Path(folder), "metrics.csv")
         if not found:
             raise FileNotFoundError(
-                f"{folder} is no run: there is no metrics.csv in or below it. "
+                f"{folder} is not a run: there is no metrics.csv in or below it. "
                 "Give the folder that a training run or a Logger wrote."
             )
         for file in found:
@@ -59,9 +59,9 @@ def read_runs(*folders: str | os.PathLike[str]) -> pd.DataFrame:
 
 
 def drop_rows_after(step: int, file: Path) -> None:
-    """Rewrite `file` in one move, without its later rows or a line that a kill cut short.
+    """Atomically rewrite `file` without the rows after `step`, or an incomplete last line.
 
-    It gets the `Logger`'s own format again. Notes and columns that someone added are kept.
+    This restores the `Logger`'s own format. Notes and columns that someone added are kept.
     """
     table = _read(file)
     kept = (row for row in table.rows if row[0] <= step)
@@ -72,7 +72,7 @@ def drop_rows_after(step: int, file: Path) -> None:
 
 
 def csv_row(*cells: object) -> bytes:
-    """One line of the file."""
+    """Format `cells` as one line of the file."""
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerow(cells)
     return text.getvalue().encode()
@@ -81,21 +81,23 @@ def csv_row(*cells: object) -> bytes:
 def _read(file: Path) -> Table:
     lines = file.read_bytes().splitlines(keepends=True)
     last = lines[-1] if lines else b"\n"
-    is_begun = _BEGUN.fullmatch(last) or csv_row(*COLUMNS).startswith(last)
-    if not is_begun or last.endswith((b"\n", b"\r")):
-        return _table(lines, file)
-    # A last line without its end was cut short, or is being written, unless its time is all there.
+    is_partial = _PARTIAL_LINE.fullmatch(last) or csv_row(*COLUMNS).startswith(last)
+    if not is_partial or last.endswith((b"\n", b"\r")):
+        return _parse_lines(lines, file)
+    # A last line without a newline was cut short or is still being written, unless its wall time is
+    # complete.
     with contextlib.suppress(ValueError):
-        table = _table(lines, file)
+        table = _parse_lines(lines, file)
         if table.rows and table.rows[-1][3] >= 1e9:
             return table
-    return _table(lines[:-1], file)
+    return _parse_lines(lines[:-1], file)
 
 
-def _table(lines: list[bytes], file: Path) -> Table:
-    # A run that is still going appends in its own format, whatever a spreadsheet made of the rest.
+def _parse_lines(lines: list[bytes], file: Path) -> Table:
+    # A run in progress appends lines in the `Logger`'s format, even after a spreadsheet has saved
+    # the earlier lines in another.
     n = len(lines)
-    while n and _LOGGED.fullmatch(lines[n - 1]):
+    while n and _LOGGER_LINE.fullmatch(lines[n - 1]):
         n -= 1
     try:
         text = [line.decode("utf-8-sig") for line in lines]
