@@ -1,4 +1,4 @@
-"""Workers play an agent in many environments and return padded, masked `[B, T]` batches."""
+"""Workers run an agent in many environments and return padded, masked `[B, T]` batches."""
 
 from pathlib import Path as _Path
 
@@ -50,6 +50,6 @@ __all__ = [
 
 _builtin.register()
 
-# In a checkout, `batchers.agents` and `batchers.tutorials` lie beside this package, not inside it.
+# In a source checkout, `agents/` and `tutorials/` are next to this package, not inside it.
 if not (_Path(__file__).parent / "agents").is_dir():
     __path__.append(str(_Path(__file__).parent.parent))

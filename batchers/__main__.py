@@ -1,4 +1,4 @@
-"""`python -m batchers` is the `batchers` command, for when its folder is not on the PATH."""
+"""`python -m batchers` runs the `batchers` command, even if that script is not on the PATH."""
 
 import runpy
 

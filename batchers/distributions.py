@@ -1,8 +1,8 @@
-"""Light distributions whose randomness belongs to the environment, not to the worker.
+"""Lightweight distributions that sample from one random stream per environment, not per worker.
 
-Inside a batcher, the first dimension of a draw must be the whole batch: row i comes from the
-stream of that row's environment (or episode). So one seed gives the same episodes for any number
-of workers. Elsewhere, draws come from torch's global generator.
+Inside a batcher, the first dimension of a sample must be the whole batch: row i comes from the
+random stream of that row's environment (or episode). One seed therefore gives the same episodes for
+any number of workers. Outside a batcher, samples come from torch's global random number generator.
 """
 
 import math
@@ -19,9 +19,9 @@ __all__ = ["Beta", "Categorical", "Gaussian", "SquashedGaussian", "rand", "randn
 
 
 def rand(*shape: int, device: torch.device | str | None = None) -> Tensor:
-    """Like `torch.rand(n, ...)`: uniform numbers between 0 and 1, one stream per row.
+    """Like `torch.rand(n, ...)`: uniform numbers between 0 and 1, one random stream per row.
 
-    Without a `device`, they are on the batcher's while it plays, and on the CPU elsewhere.
+    `device` defaults to the batcher's device during a rollout, and to the CPU otherwise.
     """
     return torch.as_tensor(noise("uniform", shape), device=device or acting_device())
 
@@ -32,12 +32,13 @@ def randn(*shape: int, device: torch.device | str | None = None) -> Tensor:
 
 
 class Categorical:
-    """A choice among A actions, numbered from 0.
+    """A categorical distribution over A actions, numbered from 0.
 
     Args:
         logits: `[..., A]`, unnormalised.
-        action_mask: `[..., A]`, nonzero where an action is legal. A row with no legal action, as
-            in padding or a terminal state, stays finite; acting on one in a batcher is an error.
+        action_mask: `[..., A]`, nonzero where an action is legal. A row with no legal action, as in
+            padding or a terminal state, gives finite results, but choosing an action from it in a
+            batcher raises an error.
     """
 
     def __init__(self, *, logits: Tensor, action_mask: Tensor | None = None) -> None:
@@ -48,17 +49,17 @@ class Categorical:
 
     @property
     def probs(self) -> Tensor:
-        """`[..., A]`, exactly 0 for illegal actions."""
+        """The probabilities, `[..., A]`. They are exactly 0 for illegal actions."""
         return self.logits.softmax(-1)
 
     @property
     def mode(self) -> Tensor:
         """The most likely action, int64 `[...]`."""
-        return self._best(None)
+        return self._argmax(None)
 
     def sample(self) -> Tensor:
-        """Int64 `[...]`. Adding Gumbel noise to logits and taking the largest samples a softmax."""
-        return self._best(noise("gumbel", self.logits.shape))
+        """Sample actions, int64 `[...]`, with the Gumbel-max trick: argmax(logits + noise)."""
+        return self._argmax(noise("gumbel", self.logits.shape))
 
     def log_prob(self, action: Tensor) -> Tensor:
         """log π(action), `[...]`, for actions `[...]`."""
@@ -73,29 +74,29 @@ class Categorical:
         return log_prob.masked_fill(index != action, math.nan)
 
     def entropy(self) -> Tensor:
-        """`[...]`. Illegal actions add nothing."""
+        """The entropy, `[...]`. Illegal actions contribute nothing."""
         log_probs = self.logits.log_softmax(-1)
         probs = log_probs.exp()
         return -(probs * log_probs.masked_fill(probs == 0, 0)).sum(-1)
 
     def kl(self, other: "Categorical") -> Tensor:
-        """KL(self ‖ other), `[...]`. Actions that `self` never takes add nothing."""
+        """KL(self ‖ other), `[...]`. Actions with probability 0 under `self` contribute nothing."""
         log_probs = self.logits.log_softmax(-1)
         probs = log_probs.exp()
         log_ratios = log_probs - other.logits.log_softmax(-1)
         return (probs * log_ratios.masked_fill(probs == 0, 0)).sum(-1)
 
-    def _best(self, gumbel: Array | Tensor | None) -> Tensor:
-        """The index of the largest logit, after adding noise."""
+    def _argmax(self, gumbel: Array | Tensor | None) -> Tensor:
+        """The index of the largest logit, after adding the `gumbel` noise if there is any."""
         source, mask = acting(), self._action_mask
-        if isinstance(source, GivenNoise):  # a graph holds only torch's operations
+        if isinstance(source, GivenNoise):  # a compiled graph can hold only torch operations
             noisy = self.logits if gumbel is None else self.logits + torch.as_tensor(gumbel)
             source.choices.append((noisy, mask))
             return noisy.argmax(-1)
 
-        try:  # NumPy takes less time than torch for a few numbers
+        try:  # NumPy is faster than torch on small arrays
             scores = self.logits.numpy()
-        except (RuntimeError, TypeError):  # they have a gradient, are on a GPU, or are bfloat16
+        except (RuntimeError, TypeError):  # the logits need grad, are on a GPU, or are bfloat16
             scores = self.logits.detach().cpu().double().numpy()
         if gumbel is not None:
             scores = scores + gumbel
@@ -106,7 +107,7 @@ class Categorical:
 
 
 def check_choice(scores: Array, action_mask: Array | Tensor | None) -> None:
-    """Refuse to act on the largest of `scores` `[..., A]` if that would mean nothing."""
+    """Raise if the argmax of `scores` `[..., A]` is meaningless: NaN, or no legal action."""
     lowest = scores.item(scores.argmin())  # argmin finds a NaN first
     if math.isnan(lowest):
         raise ValueError(
@@ -123,7 +124,7 @@ def check_choice(scores: Array, action_mask: Array | Tensor | None) -> None:
 
 
 class Gaussian:
-    """Independent normal distributions over the D numbers of an action.
+    """Independent normal distributions over the D dimensions of an action.
 
     Args:
         mean: `[..., D]`.
@@ -140,21 +141,21 @@ class Gaussian:
         return self.mean
 
     def sample(self) -> Tensor:
-        """`[..., D]`, without gradient."""
+        """Sample actions `[..., D]`, without gradient."""
         return self.rsample().detach()
 
     def rsample(self) -> Tensor:
-        """`[..., D]`, as mean + std * noise, so that a gradient reaches both."""
+        """A reparameterised sample `[..., D]`, mean + std * noise, so gradients reach both."""
         return self.mean + self.std * randn(*self.mean.shape).to(self.mean)
 
     def log_prob(self, action: Tensor) -> Tensor:
         """The log-density of actions `[..., D]`, summed over D: `[...]`."""
-        z = (_known(action, self.mean, 0.0) - self.mean) / self.std
+        z = (_finite(action, self.mean, 0.0) - self.mean) / self.std
         log_prob = (-0.5 * z**2 - self.std.log() - 0.5 * math.log(2 * math.pi)).sum(-1)
         return log_prob.masked_fill(~action.isfinite().all(-1), math.nan)
 
     def entropy(self) -> Tensor:
-        """Summed over D: `[...]`."""
+        """The entropy, summed over D: `[...]`."""
         return (self.std.log() + 0.5 * math.log(2 * math.pi * math.e)).expand_as(self.mean).sum(-1)
 
     def kl(self, other: "Gaussian") -> Tensor:
@@ -171,12 +172,12 @@ class SquashedGaussian:
         std: positive, `[..., D]` or anything that broadcasts to it.
     """
 
-    _LIMIT = 1 - 1e-6  # in float32, a tanh reaches 1, where the density cannot be told
+    _LIMIT = 1 - 1e-6  # in float32, tanh rounds to 1, where the density is undefined
 
     def __init__(self, *, mean: Tensor, std: Tensor | float) -> None:
         self.mean = mean
         self.std = torch.as_tensor(std, dtype=mean.dtype, device=mean.device)
-        self.std = self.std.masked_fill(self.std == 0, 1)  # as `replay` pads it
+        self.std = self.std.masked_fill(self.std == 0, 1)  # `replay` pads with zeros
 
     @property
     def mode(self) -> Tensor:
@@ -184,22 +185,22 @@ class SquashedGaussian:
         return self._squashed(self.mean)
 
     def sample(self) -> Tensor:
-        """`[..., D]`, without gradient."""
+        """Sample actions `[..., D]`, without gradient."""
         return self.rsample().detach()
 
     def rsample(self) -> Tensor:
-        """`[..., D]`, with a gradient that reaches `mean` and `std`."""
+        """A reparameterised sample `[..., D]`, so gradients reach `mean` and `std`."""
         return self._squashed(Gaussian(mean=self.mean, std=self.std).rsample())
 
     def rsample_with_log_prob(self) -> tuple[Tensor, Tensor]:
-        """A draw `[..., D]` and its log-density `[...]`, exact even where the tanh is flat."""
+        """A sample `[..., D]` and its log-density `[...]`, exact even where the tanh saturates."""
         z = randn(*self.mean.shape).to(self.mean)
         x = self.mean + self.std * z
         return self._squashed(x), self._log_density(x, z)
 
     def log_prob(self, action: Tensor) -> Tensor:
         """The log-density of actions `[..., D]` in [-1, 1], summed over D: `[...]`."""
-        x = _known(action, self.mean, 0.0).clamp(-self._LIMIT, self._LIMIT).atanh()
+        x = _finite(action, self.mean, 0.0).clamp(-self._LIMIT, self._LIMIT).atanh()
         log_prob = self._log_density(x, (x - self.mean) / self.std)
         return log_prob.masked_fill(~action.isfinite().all(-1), math.nan)
 
@@ -207,55 +208,55 @@ class SquashedGaussian:
         return x.tanh().clamp(-self._LIMIT, self._LIMIT)
 
     def _log_density(self, x: Tensor, z: Tensor) -> Tensor:
-        """That of tanh(x), where x lies z deviations from the mean."""
+        """The log-density of tanh(x), where x is z standard deviations from the mean."""
         log_slope = 2 * (math.log(2) - x - softplus(-2 * x))  # log(1 - tanh(x)²)
         return (-0.5 * z**2 - self.std.log() - 0.5 * math.log(2 * math.pi) - log_slope).sum(-1)
 
 
 class Beta:
-    """Independent Beta distributions on (0, 1) over the D numbers of an action.
+    """Independent Beta distributions on (0, 1) over the D dimensions of an action.
 
     Args:
         alpha: positive, `[..., D]`. Larger values move the mass towards 1.
         beta: positive, `[..., D]`. Larger values move it towards 0.
     """
 
-    _EDGE = 1e-6  # values keep this far from 0 and 1, where the density may be zero or infinite
+    _EDGE = 1e-6  # the margin from 0 and 1, where the density may be zero or infinite
 
     def __init__(self, *, alpha: Tensor, beta: Tensor) -> None:
-        # The zeros that `replay` pads with are no valid parameters, and would give NaN gradients.
+        # `replay` pads with zeros, which are invalid parameters and would give NaN gradients.
         self.alpha, self.beta = alpha.masked_fill(alpha == 0, 1), beta.masked_fill(beta == 0, 1)
 
     @property
     def mean(self) -> Tensor:
-        """`[..., D]`, the usual deterministic action."""
+        """The mean, `[..., D]`, which is the usual deterministic action."""
         return self.alpha / (self.alpha + self.beta)
 
     def sample(self) -> Tensor:
-        """`[..., D]`, without gradient: X / (X + Y) for two Gamma variables."""
+        """Sample `[..., D]`, without gradient, as X / (X + Y) for two Gamma variables."""
         x, y = _log_gamma_sample(torch.stack([self.alpha, self.beta], -1).detach()).unbind(-1)
         return torch.sigmoid(x - y).clamp(self._EDGE, 1 - self._EDGE)
 
     def log_prob(self, action: Tensor) -> Tensor:
         """The log-density of values `[..., D]` in [0, 1], summed over D: `[...]`."""
-        inside = _known(action, self.alpha, 0.5).clamp(self._EDGE, 1 - self._EDGE)
-        log_prob = self._torch().log_prob(inside)
+        inside = _finite(action, self.alpha, 0.5).clamp(self._EDGE, 1 - self._EDGE)
+        log_prob = self._as_torch().log_prob(inside)
         return log_prob.sum(-1).masked_fill(~action.isfinite().all(-1), math.nan)  # type: ignore[no-any-return]
 
     def entropy(self) -> Tensor:
-        """Summed over D: `[...]`."""
-        return self._torch().entropy().sum(-1)  # type: ignore[no-any-return]
+        """The entropy, summed over D: `[...]`."""
+        return self._as_torch().entropy().sum(-1)  # type: ignore[no-any-return]
 
     def kl(self, other: "Beta") -> Tensor:
         """KL(self ‖ other), summed over D: `[...]`."""
-        return torch.distributions.kl_divergence(self._torch(), other._torch()).sum(-1)
+        return torch.distributions.kl_divergence(self._as_torch(), other._as_torch()).sum(-1)
 
-    def _torch(self) -> torch.distributions.Beta:
+    def _as_torch(self) -> torch.distributions.Beta:
         return torch.distributions.Beta(self.alpha, self.beta, validate_args=False)
 
 
-def _known(action: Tensor, parameter: Tensor, filler: float) -> Tensor:
-    """`action` without NaN or infinity, which would get from padding into shared gradients."""
+def _finite(action: Tensor, parameter: Tensor, filler: float) -> Tensor:
+    """Replace NaN and infinity in `action`, so that padding cannot corrupt shared gradients."""
     if action.shape[-1:] != parameter.shape[-1:]:
         raise ValueError(
             f"The actions have shape {list(action.shape)}, but the distribution has "
@@ -267,9 +268,10 @@ def _known(action: Tensor, parameter: Tensor, filler: float) -> Tensor:
 def _log_gamma_sample(shape: Tensor) -> Tensor:
     """The logarithm of Gamma(shape) samples, by the method of Marsaglia and Tsang (2000).
 
-    Each proposal is accepted 95 times in 100 or more, so all eight fail less than once in 10^10.
+    This is rejection sampling with eight proposals. Each is accepted with a probability of at least
+    0.95, so all eight are rejected less than once in 10^10.
     """
-    d = shape.unsqueeze(-1) + 2 / 3  # sample Gamma(shape + 1), which suits any positive shape
+    d = shape.unsqueeze(-1) + 2 / 3  # sample Gamma(shape + 1), which works for any shape > 0
     normal = randn(*shape.shape, 8).to(shape)
     log_uniform = rand(*shape.shape, 9).to(shape).log()
     v = (1 + normal / (9 * d).sqrt()).clamp(min=1e-6) ** 3

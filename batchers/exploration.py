@@ -1,6 +1,7 @@
-"""Ways for a deterministic policy to try other actions. In a batcher, each row has its own stream.
+"""Exploration for deterministic policies. In a batcher, each row has its own random stream.
 
-Rates such as `epsilon` and `sigma` are a number, or one per row, `[n]`: an entry of `agent_info`.
+A rate such as `epsilon` or `sigma` is either a number or a tensor `[n]` with one value per row,
+such as an entry of `agent_info`.
 """
 
 import math
@@ -20,7 +21,7 @@ __all__ = [
 
 
 def epsilon_greedy(q: Tensor, epsilon: Tensor | float, action_mask: Tensor | None = None) -> Tensor:
-    """With probability `epsilon` any legal action, else the legal one of most value; int64 `[n]`.
+    """Choose a random legal action with probability `epsilon`, else the greedy one; int64 `[n]`.
 
     Args:
         q: `[n, A]`, the value of each action.
@@ -35,7 +36,7 @@ def epsilon_greedy(q: Tensor, epsilon: Tensor | float, action_mask: Tensor | Non
 def epsilon_ladder(n: int) -> Tensor:
     """One epsilon for each of n environments, from 0.4 down to 0.4^8 (Horgan et al., 2018); `[n]`.
 
-    A lone environment gets 0.1.
+    A single environment gets 0.1.
     """
     if n < 1:
         raise ValueError(f"n is {n}. Give the number of environments, 1 or more.")
@@ -43,24 +44,27 @@ def epsilon_ladder(n: int) -> Tensor:
 
 
 def linear_schedule(step: float, start: float, end: float, duration: float) -> float:
-    """Goes from `start` at step 0 to `end` at the step `duration`, and stays there."""
+    """Interpolate linearly from `start` at step 0 to `end` at step `duration`, then stay there."""
     if step < 0 or duration < 0:
         raise ValueError(f"step is {step} and duration is {duration}. Give 0 or more for both.")
     return end if step >= duration else start + (end - start) * step / duration
 
 
 def gaussian_noise(action: Tensor, sigma: Tensor | float) -> Tensor:
-    """Independent noise of deviation `sigma` to add to `action` `[n, ...]`, in its shape."""
+    """Independent Gaussian noise with standard deviation `sigma`, in the shape of `action`.
+
+    The result is the noise alone, `[n, ...]`: add it to `action` yourself.
+    """
     return _per_row("sigma", sigma, action) * randn(*action.shape).to(action)
 
 
 def ornstein_uhlenbeck(
     noise: Tensor, sigma: Tensor | float, theta: float = 0.15, dt: float = 1.0
 ) -> Tensor:
-    """The next value `[n, ...]` of noise that drifts back to zero: x - theta x dt + sigma √dt ξ.
+    """The next value `[n, ...]` of an Ornstein-Uhlenbeck process: x - theta x dt + sigma √dt ξ.
 
-    Keep it in the agent's state, with zeros as `initial_state`: it is then reset with the episode.
-    It forgets within about 1 / (theta dt) steps.
+    The noise reverts to zero, with a correlation time of about 1 / (theta dt) steps. Keep it in the
+    agent's state, with zeros as `initial_state`, so that it is reset with each episode.
     """
     if not (dt > 0 and 0 <= theta * dt <= 1):
         raise ValueError(
@@ -71,7 +75,7 @@ def ornstein_uhlenbeck(
 
 
 def _per_row(name: str, rate: Tensor | float, like: Tensor) -> Tensor | float:
-    """`rate`, ready to be broadcast along the rows of `like`."""
+    """Reshape `rate` so that it broadcasts over the rows of `like`."""
     if not isinstance(rate, Tensor) or rate.ndim == 0:
         return rate
     if rate.shape != like.shape[:1]:

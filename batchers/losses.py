@@ -1,7 +1,7 @@
-"""Losses over the real steps of a batch. Each is a scalar to minimise.
+"""Losses over the valid (not padded) steps of a batch. Each is a scalar to minimise.
 
 All arguments have the shape of `mask`, usually `[B, T]`. The padding may hold anything, even NaN:
-it changes neither a value nor a gradient. Transitions `[N]` have no padding, and need no mask.
+it affects neither the value nor the gradient. Transitions `[N]` have no padding, and need no mask.
 """
 
 import torch
@@ -24,21 +24,24 @@ __all__ = [
 
 
 def masked_mean(values: Tensor, mask: Tensor | None = None) -> Tensor:
-    """The mean over the real steps, each with the same weight; 0 if there is none."""
-    (values,) = _real(mask, values=values)
+    """The mean over the valid steps, weighted equally; 0 if there are none."""
+    (values,) = _fill_padding(mask, values=values)
     return values.sum() / (max(len(values), 1) if mask is None else mask.sum().clamp(min=1))
 
 
 def masked_normalize(values: Tensor, mask: Tensor | None = None) -> Tensor:
-    """`values` with mean 0 and (population) deviation 1 over the real steps, and 0 elsewhere."""
-    (values,) = _real(mask, values=values)
-    (centred,) = _real(mask, centred=values - masked_mean(values, mask))
+    """Standardise `values` over the valid steps. The padding of the result is 0.
+
+    The valid steps get a mean of 0 and a (population) standard deviation of 1.
+    """
+    (values,) = _fill_padding(mask, values=values)
+    (centred,) = _fill_padding(mask, centred=values - masked_mean(values, mask))
     return centred / (masked_mean(centred**2, mask) + 1e-16).sqrt()
 
 
 def policy_gradient_loss(log_prob: Tensor, advantage: Tensor, mask: Tensor | None = None) -> Tensor:
     """-mean(A log π(a|s)) (Williams, 1992). `advantage` gets no gradient."""
-    log_prob, advantage = _real(mask, log_prob=log_prob, advantage=advantage)
+    log_prob, advantage = _fill_padding(mask, log_prob=log_prob, advantage=advantage)
     return -masked_mean(log_prob * advantage.detach(), mask)
 
 
@@ -49,7 +52,7 @@ def surrogate_loss(
 
     Only `log_prob` gets a gradient.
     """
-    new, old, advantage = _real(
+    new, old, advantage = _fill_padding(
         mask, log_prob=log_prob, old_log_prob=old_log_prob, advantage=advantage
     )
     return -masked_mean((new - old.detach()).exp() * advantage.detach(), mask)
@@ -69,7 +72,7 @@ def clipped_policy_loss(
     """
     if not clip_range >= 0:
         raise ValueError(f"clip_range is {clip_range}. Give 0 or more, such as 0.2.")
-    new, old, advantage = _real(
+    new, old, advantage = _fill_padding(
         mask, log_prob=log_prob, old_log_prob=old_log_prob, advantage=advantage
     )
     ratio, advantage = (new - old.detach()).exp(), advantage.detach()
@@ -80,8 +83,8 @@ def clipped_policy_loss(
 def deterministic_policy_loss(q: Tensor, mask: Tensor | None = None) -> Tensor:
     """-mean(Q(s, μ(s))): DDPG's objective (Lillicrap et al., 2016).
 
-    Its gradient passes through the critic, which must not learn from it:
-    call `loss.backward(inputs=list(policy.parameters()))`.
+    The gradient flows through the critic, which must not be updated by this loss, so call
+    `loss.backward(inputs=list(policy.parameters()))`.
     """
     return -masked_mean(q, mask)
 
@@ -102,14 +105,15 @@ def distillation_loss(
     Args:
         log_prob: `[B, T, M]`, log π(a|s).
         advantage: `[B, T, M]`, Q(s, a) - b(s).
-        weight: `[B, T, M]`: 1 / M for actions drawn from π, or π(a|s) for a list of all actions.
+        weight: `[B, T, M]`: 1 / M for actions sampled from π, or π(a|s) if all actions are
+            enumerated.
         mask: `[B, T]`.
-        ent_coef: the weight of the entropy.
+        ent_coef: the entropy coefficient.
     """
-    (weight,) = _real(_along_last(mask, weight), weight=weight.detach())
-    log_prob, advantage = _real(weight > 0, log_prob=log_prob, advantage=advantage)
-    pull = (ent_coef * log_prob - advantage.clamp(min=0)).detach()
-    return masked_mean((weight * log_prob * pull).sum(-1), mask)
+    (weight,) = _fill_padding(_expand_mask(mask, weight), weight=weight.detach())
+    log_prob, advantage = _fill_padding(weight > 0, log_prob=log_prob, advantage=advantage)
+    coefficient = (ent_coef * log_prob - advantage.clamp(min=0)).detach()
+    return masked_mean((weight * log_prob * coefficient).sum(-1), mask)
 
 
 def value_loss(
@@ -117,22 +121,22 @@ def value_loss(
 ) -> Tensor:
     """mean(w (V - target)²), for V or Q. Only `value` gets a gradient.
 
-    `weight` is w, such as that of a prioritized sample. Without it, w is 1.
+    `weight` is w, such as the importance weights of prioritized replay. The default is 1.
     """
-    value, target = _real(mask, value=value, target=target)
+    value, target = _fill_padding(mask, value=value, target=target)
     return _weighted_mean((value - target.detach()) ** 2, mask, weight)
 
 
 def huber_loss(
     value: Tensor, target: Tensor, mask: Tensor | None = None, *, weight: Tensor | None = None
 ) -> Tensor:
-    """Like `value_loss`, but no error e pulls harder than one of size 1 (Huber, 1964).
+    """Like `value_loss`, but quadratic only for errors e up to 1, and linear beyond (Huber, 1964).
 
-    mean(w h(e)), where h(e) is e² / 2 for |e| up to 1, and |e| - 1/2 beyond.
+    The loss is mean(w h(e)), where h(e) is e² / 2 for |e| up to 1, and |e| - 1/2 beyond.
     """
-    value, target = _real(mask, value=value, target=target)
-    size = (value - target.detach()).abs()
-    return _weighted_mean(torch.where(size <= 1, size**2 / 2, size - 0.5), mask, weight)
+    value, target = _fill_padding(mask, value=value, target=target)
+    error = (value - target.detach()).abs()
+    return _weighted_mean(torch.where(error <= 1, error**2 / 2, error - 0.5), mask, weight)
 
 
 def gaussian_kl_loss(
@@ -140,10 +144,10 @@ def gaussian_kl_loss(
 ) -> Tensor:
     """mean(KL(target ‖ prediction)), for a critic that predicts a Gaussian over the return.
 
-    That is log(s / s') + (s'² + (m' - m)²) / 2s² - 1/2, for the deviations s and means m of the
-    prediction, and s' and m' of the target, which gets no gradient.
+    That is log(s / s') + (s'² + (m' - m)²) / 2s² - 1/2, where m and s are the predicted mean and
+    standard deviation, and m' and s' are the target's. The target gets no gradient.
     """
-    mean, std, target_mean, target_std = _real(
+    mean, std, target_mean, target_std = _fill_padding(
         mask, 1.0, mean=mean, std=std, target_mean=target_mean.detach(),
         target_std=target_std.detach(),
     )  # fmt: skip
@@ -156,10 +160,11 @@ def gaussian_nll_loss(
 ) -> Tensor:
     """mean(log s + (x - m)² / 2s²): fits a Gaussian to K `samples` x per step, `[B, T, K]`.
 
-    It is the negative log-likelihood less a constant. The samples get no gradient.
+    m and s are `mean` and `std`. This is the negative log-likelihood, up to a constant. The samples
+    get no gradient.
     """
-    (samples,) = _real(_along_last(mask, samples), samples=samples.detach())
-    mean, std, centre = _real(
+    (samples,) = _fill_padding(_expand_mask(mask, samples), samples=samples.detach())
+    mean, std, centre = _fill_padding(
         mask, 1.0, mean=mean, std=std, **{"samples[..., 0]": samples.mean(-1)}
     )
     error = samples.var(-1, correction=0) + (centre - mean) ** 2
@@ -167,29 +172,32 @@ def gaussian_nll_loss(
 
 
 def entropy_loss(entropy: Tensor, mask: Tensor | None = None) -> Tensor:
-    """-mean(H): minimising it keeps a policy random."""
-    (entropy,) = _real(mask, entropy=entropy)
+    """-mean(H), the entropy bonus: minimising it keeps the policy stochastic."""
+    (entropy,) = _fill_padding(mask, entropy=entropy)
     return -masked_mean(entropy, mask)
 
 
 def _weighted_mean(values: Tensor, mask: Tensor | None, weight: Tensor | None) -> Tensor:
     if weight is not None:
-        values, weight = _real(mask, value=values, weight=weight.detach())
+        values, weight = _fill_padding(mask, value=values, weight=weight.detach())
         values = weight * values
     return masked_mean(values, mask)
 
 
-def _real(mask: Tensor | None, filler: float = 0, /, **tensors: Tensor) -> list[Tensor]:
-    """The tensors with `filler` in the padding, put there before any arithmetic can meet a NaN."""
+def _fill_padding(mask: Tensor | None, filler: float = 0, /, **tensors: Tensor) -> list[Tensor]:
+    """Check the shapes, and write `filler` into the padding before any arithmetic sees a NaN."""
     first, shape = next((name, tensor.shape) for name, tensor in tensors.items())
     if mask is None and len(shape) != 1:
         raise ValueError(
             f"{first} has shape {list(shape)}, and there is no mask. Give trajectories.mask() for "
-            "[B, T] steps. Only transitions [N] need none; squeeze(-1) removes a last 1."
+            "[B, T] steps. Only transitions [N] need none; squeeze(-1) removes a last "
+            "dimension of 1."
         )
     if mask is not None:
         if mask.dtype != torch.bool:
-            raise TypeError(f"mask is {mask.dtype}, not bool. Give trajectories.mask(), last.")
+            raise TypeError(
+                f"mask is {mask.dtype}, not bool. Give trajectories.mask() after the other tensors."
+            )
         first, shape = "the mask", mask.shape
     for name, tensor in tensors.items():
         if tensor.shape != shape:
@@ -201,8 +209,8 @@ def _real(mask: Tensor | None, filler: float = 0, /, **tensors: Tensor) -> list[
     return [t if mask is None else torch.where(mask, t, filler) for t in tensors.values()]
 
 
-def _along_last(mask: Tensor | None, like: Tensor) -> Tensor:
-    """`mask`, repeated for each entry of the last dimension of `like`."""
+def _expand_mask(mask: Tensor | None, like: Tensor) -> Tensor:
+    """Expand `mask` along the last dimension of `like`."""
     if mask is None:
         return torch.ones_like(like, dtype=torch.bool)
     return mask.unsqueeze(-1).expand(*mask.shape, like.shape[-1])

@@ -1,6 +1,6 @@
 """Returns, advantages and targets. They carry no gradient, and are zero in a batch's padding.
 
-Two things can happen at the end of a step, and they are not the same:
+The end of an episode affects two things, under different conditions:
 
 - the *bootstrap*, the value of the next observation, is dropped only at a termination;
 - the *recursion* into later steps stops at a termination, at a truncation and at a row's end.
@@ -28,10 +28,11 @@ def discounted_returns(
     """G_t = r_t + gamma G_{t+1}, within each episode.
 
     Args:
-        trajectories: gives `_reward`, `_terminated` and `_truncated`.
-        gamma: the discount, from 0 to 1.
-        next_value: `[B, T]`, the value after each step. It stands for the rest of an episode that
-            a time limit or the row's end cut short. Without it, that rest counts as zero.
+        trajectories: provides `_reward`, `_terminated` and `_truncated`.
+        gamma: the discount factor, from 0 to 1.
+        next_value: `[B, T]`, the value after each step. The return bootstraps from it where a time
+            limit or the row's end cuts an episode short. Without it, the rest of such an episode
+            counts as zero.
         reward: `[B, T]`, used in place of `_reward`.
     """
     _check(trajectories, {"gamma": gamma}, {"next_value": next_value, "reward": reward})
@@ -59,11 +60,11 @@ def gae(
         A_t = delta_t + gamma lambda A_{t+1}          within each episode
 
     Args:
-        trajectories: gives `_reward`, `_terminated` and `_truncated`.
+        trajectories: provides `_reward`, `_terminated` and `_truncated`.
         value: `[B, T]`, V(s_t).
         next_value: `[B, T]`, V(s'_t): the `_value` of `replay(..., bootstrap=True)`.
-        gamma: the discount, from 0 to 1.
-        gae_lambda: 0 gives the one-step error, and 1 the return minus the value.
+        gamma: the discount factor, from 0 to 1.
+        gae_lambda: 0 gives the one-step TD error, and 1 gives the return minus the value.
         reward: `[B, T]`, used in place of `_reward`.
     """
     tensors = {"value": value, "next_value": next_value, "reward": reward}
@@ -85,9 +86,10 @@ def vtrace(
     c_bar: float = 1.0,
     reward: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """A critic's target v and the advantage A, for a batch of an older policy μ; each `[B, T]`.
+    """V-trace (Espeholt et al., 2018): the critic's target v and the advantage A, each `[B, T]`.
 
-    V-trace (Espeholt et al., 2018). rho and c are the ratio π / μ, at most `rho_bar` and `c_bar`.
+    The batch was collected by a behaviour policy μ, such as an older version of π. rho and c are
+    the importance ratio π / μ, clipped at `rho_bar` and `c_bar`.
 
         v_t = V(s_t) + rho_t (r_t + gamma V(s'_t) - V(s_t)) + gamma c_t (v_{t+1} - V(s_{t+1}))
         A_t = rho_t (r_t + gamma v_{t+1} - V(s_t))
@@ -95,13 +97,14 @@ def vtrace(
     Where a time limit or the row's end cuts an episode short, v_{t+1} is V(s'_t).
 
     Args:
-        batch: gives `_reward`, `_terminated` and `_truncated`.
+        batch: provides `_reward`, `_terminated` and `_truncated`.
         value: `[B, T]`, V(s_t).
         next_value: `[B, T]`, V(s'_t).
         log_ratio: `[B, T]`, log π(a_t|s_t) - log μ(a_t|s_t).
-        gamma: the discount, from 0 to 1.
-        rho_bar: decides whose value is learned: that of μ near 0, and that of π if it is infinite.
-        c_bar: decides how far errors are passed back, and so the variance.
+        gamma: the discount factor, from 0 to 1.
+        rho_bar: determines which value function is learned: μ's if it is near 0, and π's if it is
+            infinite.
+        c_bar: determines how far TD errors propagate back in time, and so the variance.
         reward: `[B, T]`, used in place of `_reward`.
     """
     tensors = {"value": value, "next_value": next_value, "log_ratio": log_ratio, "reward": reward}
@@ -111,13 +114,13 @@ def vtrace(
     reward = batch["_reward"] if reward is None else reward
     mask, continues, ratio = batch.mask(), _continues(batch), log_ratio.exp()
     rho, c = ratio.clamp(max=rho_bar), ratio.clamp(max=c_bar)
-    after = torch.where(batch["_terminated"].bool(), 0, next_value)
-    errors = torch.where(mask, rho * (reward + gamma * after - value), 0.0)  # becomes v - V
+    bootstrap = torch.where(batch["_terminated"].bool(), 0, next_value)
+    errors = torch.where(mask, rho * (reward + gamma * bootstrap - value), 0.0)  # becomes v - V
     for t in reversed(range(batch.n_timesteps() - 1)):
         errors[:, t] += torch.where(continues[:, t], gamma * c[:, t] * errors[:, t + 1], 0)
     target = torch.where(mask, value + errors, 0.0)
-    after = torch.where(continues, target.roll(-1, 1), after)
-    return target, torch.where(mask, rho * (reward + gamma * after - value), 0.0)
+    bootstrap = torch.where(continues, target.roll(-1, 1), bootstrap)
+    return target, torch.where(mask, rho * (reward + gamma * bootstrap - value), 0.0)
 
 
 @torch.no_grad()
@@ -139,12 +142,13 @@ def unified_returns(
         R_t = critic_share Z_t + (1 - critic_share) G_t
 
     Args:
-        trajectories: gives `_reward`, `_terminated` and `_truncated`.
-        particles: `[B, T, K]`, Z_t: draws from the critic's distribution at the action taken.
+        trajectories: provides `_reward`, `_terminated` and `_truncated`.
+        particles: `[B, T, K]`, Z_t: samples from the critic's distribution at the action taken.
         next_particles: `[B, T, K]`, Z'_t where a time limit or the row's end cuts an episode short.
-            Where it goes on, Z'_t is the very same draw as Z_{t+1}, and this is not read.
-        gamma: the discount, from 0 to 1.
-        gae_lambda: 0 trusts the critic after one step, and 1 not before the episode's end.
+            Where the episode continues, Z'_t is the same sample as Z_{t+1}, and this argument is
+            ignored.
+        gamma: the discount factor, from 0 to 1.
+        gae_lambda: 0 bootstraps from the critic after one step, and 1 only at the episode's end.
         critic_share: from 0 to 1, the paper's nu.
         reward: `[B, T]`, used in place of `_reward`.
     """
@@ -155,10 +159,12 @@ def unified_returns(
             f"{list(next_particles.shape)}. Give both as [B, T, K]; K may be 1."
         )
     _check(trajectories, {}, {"particles[..., 0]": particles[..., 0]})
-    after = torch.where(_continues(trajectories)[..., None], particles.roll(-1, 1), next_particles)
+    successors = torch.where(
+        _continues(trajectories)[..., None], particles.roll(-1, 1), next_particles
+    )
     errors = [  # G - Z is the advantage that GAE gives with Z as the value
-        gae(trajectories, z, z_after, gamma, gae_lambda, reward=reward)
-        for z, z_after in zip(particles.unbind(-1), after.unbind(-1), strict=True)
+        gae(trajectories, z, next_z, gamma, gae_lambda, reward=reward)
+        for z, next_z in zip(particles.unbind(-1), successors.unbind(-1), strict=True)
     ]
     returns = particles + (1 - critic_share) * torch.stack(errors, -1)
     return torch.where(trajectories.mask()[..., None], returns, 0)
@@ -174,7 +180,8 @@ def td_target(transitions: Mapping[str, Tensor], next_value: Tensor) -> Tensor:
     if next_value.shape != discount.shape:
         raise ValueError(
             f"next_value has shape {list(next_value.shape)}, but the transitions are "
-            f"{list(discount.shape)}. Give one number each; squeeze(-1) removes a last 1."
+            f"{list(discount.shape)}. Give one number per transition; squeeze(-1) removes a last "
+            "dimension of 1."
         )
     return transitions["_reward"] + torch.where(discount > 0, discount * next_value, 0)
 
@@ -188,10 +195,10 @@ def q_target(
     Args:
         transitions: from `NStep`. If they hold `_action_mask`, it says which actions are legal.
         next_q: `[N, A]`, the target network's values at `_frame`.
-        online_q: `[N, A]`, the learning network's values there. If given, they choose the action
-            that `next_q` values: double Q-learning (van Hasselt et al., 2016).
+        online_q: `[N, A]`, the online network's values at `_frame`. If given, they select the
+            action and `next_q` evaluates it, which is double Q-learning (van Hasselt et al., 2016).
     """
-    chooser, legal = next_q if online_q is None else online_q, transitions.get("_action_mask")
+    selection_q, legal = next_q if online_q is None else online_q, transitions.get("_action_mask")
     shapes = [list(x.shape) for x in (next_q, online_q, legal) if x is not None]
     if any(shape != [*_discount(transitions).shape, next_q.shape[-1]] for shape in shapes):
         raise ValueError(
@@ -204,8 +211,10 @@ def q_target(
                 '"_action_mask" is all false after a step that did not terminate, so its value is '
                 "unknown. Have the environment give a mask at every step, also at a time limit."
             )
-        chooser = chooser.masked_fill(legal == 0, -torch.inf)
-    return td_target(transitions, next_q.gather(-1, chooser.argmax(-1, keepdim=True)).squeeze(-1))
+        selection_q = selection_q.masked_fill(legal == 0, -torch.inf)
+    return td_target(
+        transitions, next_q.gather(-1, selection_q.argmax(-1, keepdim=True)).squeeze(-1)
+    )
 
 
 def _discount(transitions: Mapping[str, Tensor]) -> Tensor:
@@ -225,12 +234,12 @@ def _continues(trajectories: TemporalDictTensor) -> Tensor:
 
 
 def _sum_backwards(terms: Tensor, discount: float, continues: Tensor, mask: Tensor) -> Tensor:
-    # Selecting, where one might multiply by zero, keeps a NaN in the padding or in the next
+    # `torch.where`, unlike a multiplication by zero, stops a NaN in the padding or in the next
     # episode from spreading.
     total = torch.where(mask, terms, 0.0)
-    columns, goes_on = total.unbind(1), continues.unbind(1)
+    columns, continues_at = total.unbind(1), continues.unbind(1)
     for t in reversed(range(len(columns) - 1)):
-        columns[t].add_(columns[t + 1].where(goes_on[t], 0), alpha=discount)
+        columns[t].add_(columns[t + 1].where(continues_at[t], 0), alpha=discount)
     return total
 
 

@@ -148,7 +148,7 @@ def test_an_id_is_recorded_however_it_was_registered(monkeypatch, registration, 
         assert type(data.recover_environment().unwrapped) is Counter
 
 
-class Remembers(Counting):
+class LargeState(Counting):
     def initial_state(self, agent_info, n):
         return {"memory": torch.arange(n * 20_000.0).view(n, 100, 200)}
 
@@ -157,11 +157,11 @@ class Remembers(Counting):
 
 
 def test_a_large_state_and_a_large_env_info_make_the_round_trip():
-    batch = counted(agent=Remembers(), env_info={"maze": torch.arange(200_000).view(2, -1)})
+    batch = counted(agent=LargeState(), env_info={"maze": torch.arange(200_000).view(2, -1)})
     assert list(from_minari(to_minari(batch, "a-v0", Counter))) == [batch]
 
 
-class Told(Counter):
+class WithText(Counter):
     observation_space = spaces.Dict(
         mission=spaces.Text(9), pair=spaces.Tuple([spaces.Text(9), spaces.Discrete(9)])
     )
@@ -175,7 +175,7 @@ class Told(Counter):
 
 def test_reset_options_are_env_info_and_text_is_left_out():
     pytest.importorskip("jax")
-    env = minari.DataCollector(Told(), record_infos=True)
+    env = minari.DataCollector(WithText(), record_infos=True)
     goals = [{"length": 2, "goal": {"x": [0.5, i]}, "level": "hard"} for i in range(2)]
     for options in [*goals, {"minari_autoseed": False}, {"length": 1}]:
         done = env.reset(options=options) is None
@@ -203,7 +203,7 @@ def test_reset_options_are_env_info_and_text_is_left_out():
 def test_an_incomplete_episode_is_named_and_can_be_left_out(change, message):
     whole = {"observations": np.zeros((3, 2)), "actions": [0, 1], "rewards": [1, 1]}
     whole |= {"terminations": [False, True], "truncations": [False, False]}
-    episodes = [minari.data_collector.EpisodeBuffer(**whole | own) for own in ({}, change)]
+    episodes = [minari.data_collector.EpisodeBuffer(**whole | changes) for changes in ({}, change)]
     data = minari.create_dataset_from_buffers("a-v0", episodes, Counter())
     with pytest.raises(ValueError, match=f"Episode 1 has .*{message}"):
         list(from_minari(data))

@@ -8,9 +8,9 @@ from tests.helpers import Counter, Does, close
 
 def test_epsilon_is_shared_among_the_legal_actions():
     q, legal = torch.tensor([1e9, 1, 3, 2]).expand(30_000, 4), torch.tensor([0, 1, 1, 1])
-    shares = epsilon_greedy(q, 0.3, legal.expand_as(q)).bincount() / len(q)
-    assert shares[0] == 0
-    close(shares, [0, 0.1, 0.8, 0.1], 0.01)
+    frequencies = epsilon_greedy(q, 0.3, legal.expand_as(q)).bincount() / len(q)
+    assert frequencies[0] == 0
+    close(frequencies, [0, 0.1, 0.8, 0.1], 0.01)
 
 
 def test_each_row_has_its_own_rate():
@@ -31,12 +31,12 @@ def test_a_schedule_keeps_nothing_from_an_earlier_one():
     assert linear_schedule(0, 1, 0.5, 0) == 0.5
 
 
-@pytest.mark.parametrize(("sigma", "dt", "deviation"), [(0.2, 1, 0.38), (0.3, 0.01, 0.548)])
-def test_drifting_noise_keeps_its_stationary_deviation(sigma, dt, deviation):
-    noise = deviation * torch.randn(2000, 2)
+@pytest.mark.parametrize(("sigma", "dt", "expected_std"), [(0.2, 1, 0.38), (0.3, 0.01, 0.548)])
+def test_ornstein_uhlenbeck_keeps_its_stationary_std(sigma, dt, expected_std):
+    noise = expected_std * torch.randn(2000, 2)
     for _ in range(400):
         noise = exploration.ornstein_uhlenbeck(noise, sigma, dt=dt)
-    assert noise.std().item() == pytest.approx(deviation, rel=0.04)
+    assert noise.std().item() == pytest.approx(expected_std, rel=0.04)
     close(exploration.ornstein_uhlenbeck(torch.ones(1), 0, dt=dt), [1 - 0.15 * dt])
 
 

@@ -65,7 +65,7 @@ def test_ratio_losses_by_hand(loss, value, gradient, garbage):
 def test_the_gaussian_critics_losses_by_hand(garbage):
     mean, std, y, y_std = (padded([x] * 4, garbage) for x in (2.0, 1.5, 2.8, 0.9))
     close(losses.gaussian_kl_loss(mean, std, mean, std, MASK), 0)
-    samples = torch.stack([y - y_std, y + y_std], -1)  # with that mean and deviation
+    samples = torch.stack([y - y_std, y + y_std], -1)  # with that mean and standard deviation
     for loss, value in [
         (losses.gaussian_kl_loss(mean, std, y, y_std, MASK), 0.333048),
         (losses.gaussian_nll_loss(mean, std, samples, MASK), math.log(1.5) + 1.45 / 4.5),

@@ -105,17 +105,17 @@ def test_gradients_stop_at_an_episodes_start():
 
 
 def test_an_agent_that_edits_its_inputs_leaves_the_batch_alone():
-    class Vandal(Counting):
+    class EditsInputs(Counting):
         def forward(self, state, observation, agent_info):
             output = {"action": observation["last_action"] * 0, "count": state["count"].clone()}
             for tensor in (observation["frame"], state["count"], agent_info["start"]):
                 tensor += 1
             return output, state
 
-    with SegmentBatcher(Vandal(), counter(3), n_envs=1, n_timesteps=5, n_workers=0) as batcher:
+    with SegmentBatcher(EditsInputs(), counter(3), n_envs=1, n_timesteps=5, n_workers=0) as batcher:
         batch = batcher.collect({"start": 10.0})
     before = batch.clone()
-    out = replay(Vandal(), batch, bootstrap=True)
+    out = replay(EditsInputs(), batch, bootstrap=True)
     assert batch == before and batch["frame"][0, :, 1].tolist() == [0, 1, 2, 0, 1]
     assert out["count"].tolist() == batch["count"].tolist() == [[10, 11, 12, 10, 11]]
     assert out["_count"].tolist() == [[11, 12, 13, 11, 12]]
@@ -126,14 +126,14 @@ def test_a_stateful_agent_without_a_stored_state_is_refused():
         replay(Counting(), episodes(Counting(), [3]).time_slice(1))
 
 
-class Lucky(Counting):
+class RandomStart(Counting):
     def initial_state(self, agent_info, n):
         return {"count": rand(n)}
 
 
 def test_a_random_initial_state_is_replayed_as_it_was_drawn_or_refused():
-    with SegmentBatcher(Lucky(), Counter, n_envs=3, n_timesteps=2, n_workers=0) as batcher:
+    with SegmentBatcher(RandomStart(), Counter, n_envs=3, n_timesteps=2, n_workers=0) as batcher:
         first, second = batcher.collect(), batcher.collect()
-    close(replay(Lucky(), first)["count"], first["count"])
+    close(replay(RandomStart(), first)["count"], first["count"])
     with pytest.raises(ValueError, match="initial_state draws random numbers"):
-        replay(Lucky(), second)
+        replay(RandomStart(), second)

@@ -1,4 +1,4 @@
-"""`forward_sequence` and `burn_in`, held to the result of stepping through time."""
+"""Compares `forward_sequence` and `burn_in` with stepping through time."""
 
 import copy
 
@@ -31,8 +31,8 @@ class Uneven(Counter):
         return {"action_mask": [1, self.np_random.integers(2)]}
 
 
-class Whole(Recurrent):
-    """It has a learned initial state, and reads the reward and the last action."""
+class WithSequence(Recurrent):
+    """A recurrent agent with a learned initial state, which reads the reward and last action."""
 
     def forward_sequence(self, state, observation, agent_info):
         rest = [observation[key].float() for key in ("reward", "last_action", "episode_start")]
@@ -48,7 +48,7 @@ AGENTS = {
     "gru": lambda: ActorCritic(*SPACES, 8, "gru"),
     "lstm": lambda: ActorCritic(*SPACES, 8, "lstm", share_encoder=True, net_arch=[5]),
     "q": lambda: QAgent(*SPACES, 8, cell="lstm"),
-    "own": Whole,
+    "own": WithSequence,
 }
 
 
@@ -105,7 +105,7 @@ def test_it_is_used_unless_a_subclass_has_changed_forward_alone(monkeypatch):
 
 
 def test_an_edited_successor_is_still_the_one_that_is_bootstrapped_from():
-    agent = Whole()
+    agent = WithSequence()
     batch = batch_of(agent, 0)
     batch["_reward"] = 5 * batch["_reward"]
     close(replay(agent, batch, True)["_value"], replay(stepwise(agent), batch, True)["_value"])

@@ -1,1 +1,1 @@
-"""Helpers that know nothing of reinforcement learning."""
+"""General helpers that are not specific to reinforcement learning."""

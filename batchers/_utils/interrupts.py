@@ -1,4 +1,4 @@
-"""Holds Ctrl-C back during the few lines that must not be cut in two."""
+"""Defers Ctrl-C during short critical sections."""
 
 import signal
 import threading
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Deliver a Ctrl-C after the block instead of inside it. A second one gets through."""
+    """Defer a Ctrl-C until the block has finished. A second Ctrl-C interrupts it at once."""
     if threading.current_thread() is not threading.main_thread():
         yield  # only the main thread is ever interrupted
         return
@@ -16,18 +16,18 @@ def uninterrupted() -> Iterator[None]:
     if not callable(previous):
         yield
         return
-    held = False
+    pending = False
 
-    def hold(*_: object) -> None:
-        nonlocal held
-        held = not held
-        if not held:
+    def defer(*_: object) -> None:
+        nonlocal pending
+        pending = not pending
+        if not pending:
             previous(signal.SIGINT, None)
 
     try:
-        signal.signal(signal.SIGINT, hold)
+        signal.signal(signal.SIGINT, defer)
         yield
     finally:
         signal.signal(signal.SIGINT, previous)
-        if held:
+        if pending:
             previous(signal.SIGINT, None)

@@ -1,4 +1,4 @@
-"""How much memory is free, so that a request that cannot fit is refused before it is tried."""
+"""Measures free memory, so that an allocation that cannot fit raises before it is attempted."""
 
 import contextlib
 import ctypes
@@ -16,7 +16,7 @@ def require_memory(needed: int, what: str, remedy: str) -> None:
 
 
 def free_memory() -> int:
-    """The bytes that this process can still take. On macOS, all the memory that is installed."""
+    """The number of bytes that this process can still allocate. On macOS, all installed memory."""
     if sys.platform == "win32":
         status = (ctypes.c_uint64 * 8)(64)  # a MEMORYSTATUSEX, which starts with its own size
         ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
@@ -26,15 +26,17 @@ def free_memory() -> int:
 
 
 def _linux_headroom(root: Path) -> Iterator[int]:
-    """What is left of the machine's memory, of `ulimit -v`, and of each enclosing cgroup's."""
-    unknown = contextlib.suppress(OSError, ValueError, KeyError)  # no such limit here
-    with unknown:
-        yield 1024 * int(_table(root / "proc/meminfo")["MemAvailable:"])
-    with unknown:
+    """Yield the free bytes under each limit: the machine's, `ulimit -v`, and every cgroup's."""
+    if_present = contextlib.suppress(
+        OSError, ValueError, KeyError
+    )  # that limit does not exist here
+    with if_present:
+        yield 1024 * int(_read_fields(root / "proc/meminfo")["MemAvailable:"])
+    with if_present:
         limits = (root / "proc/self/limits").read_text().partition("Max address space")[2]
-        used = 1024 * int(_table(root / "proc/self/status")["VmSize:"])
+        used = 1024 * int(_read_fields(root / "proc/self/status")["VmSize:"])
         yield int(limits.strip().partition(" ")[0]) - used
-    with unknown:
+    with if_present:
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
             if controllers == "":
@@ -46,16 +48,16 @@ def _linux_headroom(root: Path) -> Iterator[int]:
             inner = Path(group.lstrip("/"))
             for level in (inner, *inner.parents):
                 folder = root / "sys/fs/cgroup" / controllers / level
-                with unknown:
+                with if_present:
                     limit, used = (int((folder / name).read_text()) for name in files[:2])
-                    # Pages that only cache a file count as used, but give way when there is need.
-                    stat = _table(folder / "memory.stat")
+                    # The page cache counts as used, but the kernel reclaims it when needed.
+                    stat = _read_fields(folder / "memory.stat")
                     cached = (
                         stat.get(f"{files[2]}{kind}_file", 0) for kind in ("active", "inactive")
                     )
                     yield limit - used + sum(map(int, cached))
 
 
-def _table(file: Path) -> dict[str, str]:
+def _read_fields(file: Path) -> dict[str, str]:
     rows = (line.split() for line in file.read_text().splitlines())
     return {row[0]: row[1] for row in rows if len(row) > 1}

@@ -1,4 +1,4 @@
-"""Checks the counts, rates and devices that callers give."""
+"""Validates the counts, rates and devices that callers pass."""
 
 import numbers
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 
 
 def whole_number(name: str, value: Any, minimum: int) -> int:
-    """`value` as a Python int."""
+    """Return `value` as a Python int. Raises unless it is an integer of at least `minimum`."""
     if isinstance(value, torch.Tensor | np.ndarray) and value.ndim == 0:
         value = value.item()
     problem = f"{name} is {value!r}. Give an integer of at least {minimum}."
@@ -20,14 +20,14 @@ def whole_number(name: str, value: Any, minimum: int) -> int:
 
 
 def fraction(name: str, value: float) -> float:
-    """`value` as a Python float from 0 to 1."""
+    """Return `value` as a Python float. Raises unless it is between 0 and 1."""
     if not 0 <= value <= 1:
         raise ValueError(f"{name} is {value}. Give a number from 0 to 1.")
     return float(value)
 
 
 def require_device(device: torch.device) -> None:
-    """Refuse a device that this machine lacks. Counting GPUs opens no context on them."""
+    """Raise if this machine does not have `device`. This creates no CUDA context."""
     if device.type == "cpu":
         return
     count = getattr(getattr(torch, device.type, None), "device_count", lambda: 0)()

@@ -1,1 +1,1 @@
-"""For learning off-policy: batches become transitions, which a buffer keeps and samples."""
+"""Off-policy learning: n-step transitions, and replay buffers that store and sample them."""

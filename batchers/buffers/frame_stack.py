@@ -1,7 +1,8 @@
-"""The images of stacked frames, each stored once.
+"""Deduplicates the images of stacked frames, so that a replay buffer stores each only once.
 
-Transitions say nothing of which came before which, so an image is recognised by its bytes. A sample
-is therefore right whatever was added, and across episode ends, n steps and any number of streams.
+Transitions carry no information about their order, so an image is recognised by its bytes. A sample
+is therefore correct whatever was added: across episode ends, for n-step transitions, and for any
+number of environments.
 """
 
 import zlib
@@ -15,16 +16,16 @@ from .._utils.memory import require_memory
 from ..data.arrays import Array, Arrays
 from ..data.schema import family
 
-_BLOCK = 2**22  # bytes of images that are allocated, and later freed, together
-_RECENT = 4096  # how many of the latest images are recognised, if the buffer has as many items
+_BLOCK = 2**22  # images are allocated and freed in blocks of this many bytes
+_RECENT = 4096  # the number of recent images to match against, if the buffer has that many items
 
 
 class Stacks:
-    """Numbers the images of one key, such as `frame` with its `_frame`, in the order they come.
+    """Stores the images of one key, such as `frame` and its `_frame`, under consecutive ids.
 
     Args:
-        like: some of that key's stacks, `[n, ...]`.
-        size: the images per stack, which lie along its first or else its last axis.
+        like: example stacks of that key, `[n, ...]`.
+        size: the number of images per stack. They lie along its first axis, or else its last.
     """
 
     def __init__(self, key: str, like: Array, size: int) -> None:
@@ -36,12 +37,16 @@ class Stacks:
         self._last_use: dict[int, int] = {}  # by block: the newest item that has an image in it
         self._checksums: dict[int, int] = {}  # of full blocks, which never change
         self._count = 0
-        self._recent: dict[int, int] = {}  # an image's number, by the hash of its bytes
+        self._recent: dict[int, int] = {}  # an image's id, by the hash of its bytes
         self._tails: dict[int, None] = {}  # hashes of recent stacks without their oldest image
-        self._judged = self._unstacked = 0  # items so far, and those that continued no stack
+        # Counts of all items so far, and of those that overlapped no other stack.
+        self._n_checked = self._n_unstacked = 0
 
-    def cut(self, columns: list[Array]) -> list[list[list[bytes]]]:
-        """For each item, each column's images. Raises if they are no stacks, and stores nothing."""
+    def split(self, columns: list[Array]) -> list[list[list[bytes]]]:
+        """Split the stacks into images, as bytes indexed by `[item][column][image]`.
+
+        Raises if the columns do not look like stacked frames. No image is stored yet.
+        """
         arrays = [np.moveaxis(column, self._axis, 1) for column in columns]
         if any(a.shape[2:] != self._image.shape or a.dtype != self._image.dtype for a in arrays):
             raise ValueError(
@@ -62,49 +67,56 @@ class Stacks:
         def overlaps(first: list[bytes], last: list[bytes]) -> bool:
             return any(first[h:] == last[:-h] for h in range(1, self._size))
 
-        judged = self._judged + len(items)
-        unstacked = self._unstacked
-        unstacked += sum(not (continues(item[0]) or overlaps(item[0], item[-1])) for item in items)
-        if judged >= 4 and unstacked > 0.75 * judged:
+        n_checked = self._n_checked + len(items)
+        n_unstacked = self._n_unstacked
+        n_unstacked += sum(
+            not (continues(item[0]) or overlaps(item[0], item[-1])) for item in items
+        )
+        if n_checked >= 4 and n_unstacked > 0.75 * n_checked:
             raise ValueError(
-                f'frame_stack is {self._size}, but "{self._key}" is no stack: it does not move on '
-                "by one image per step. Stack frames with gymnasium.wrappers.FrameStackObservation "
-                "as the outermost wrapper, or leave frame_stack out."
+                f'frame_stack is {self._size}, but "{self._key}" is not a stack: it does not '
+                "shift by one image per step. Stack frames with "
+                "gymnasium.wrappers.FrameStackObservation as the outermost wrapper, or leave "
+                "frame_stack out."
             )
-        self._judged, self._unstacked = judged, unstacked
+        self._n_checked, self._n_unstacked = n_checked, n_unstacked
         self._tails |= tails
         _forget_oldest(self._tails, _RECENT + 2 * len(tails))
         return items
 
     def store(self, items: list[list[list[bytes]]], newest: int, oldest: int) -> Array:
-        """The numbers `[n, columns, size]` of what `cut` gave, whose last item is `newest`.
+        """Store the images that `split` returned, and return their ids `[n, columns, size]`.
 
-        Images that only the items before `oldest` had are freed.
+        `newest` is the index of the last of `items`. Images that are used only by items before the
+        index `oldest` are freed.
         """
-        # An older image is stored anew, or each one that recurs would keep its whole block alive.
+        # An image older than this window is stored again. Otherwise every image that recurs would
+        # keep its whole block alive.
         window = min(_RECENT, newest + 1 - oldest) + 2 * len(items)
         distinct = dict.fromkeys(image for item in items for stack in item for image in stack)
         since = self._count - window
-        number_of = {image: self._number(image, since) for image in distinct}
-        numbers = np.array([[[number_of[i] for i in stack] for stack in item] for item in items])
-        self._last_use |= dict.fromkeys(np.unique(numbers // self._per_block).tolist(), newest)
+        id_of = {image: self._id_for(image, since) for image in distinct}
+        ids = np.array([[[id_of[i] for i in stack] for stack in item] for item in items])
+        self._last_use |= dict.fromkeys(np.unique(ids // self._per_block).tolist(), newest)
         _forget_oldest(self._recent, window + len(distinct))
         filling = self._count // self._per_block
         for block, last_use in list(self._last_use.items()):
             if last_use < oldest and block != filling:
                 del self._blocks[block], self._last_use[block]
                 self._checksums.pop(block, None)
-        return numbers
+        return ids
 
-    def read(self, numbers: Array) -> Array:
-        """The stacks `[n, ...]` whose images have these `numbers` `[n, size]`."""
-        blocks, places = (part.ravel().tolist() for part in np.divmod(numbers, self._per_block))
-        images = np.array([self._blocks[b][place] for b, place in zip(blocks, places, strict=True)])
-        stacks = images.reshape(*numbers.shape, *self._image.shape)
+    def read(self, ids: Array) -> Array:
+        """Rebuild the stacks `[n, ...]` from their image `ids` `[n, size]`."""
+        blocks, positions = (part.ravel().tolist() for part in np.divmod(ids, self._per_block))
+        images = np.array(
+            [self._blocks[b][position] for b, position in zip(blocks, positions, strict=True)]
+        )
+        stacks = images.reshape(*ids.shape, *self._image.shape)
         return np.ascontiguousarray(np.moveaxis(stacks, 1, self._axis))
 
     def state_dict(self) -> dict[str, Any]:
-        """The images, as views, in blocks with a checksum each."""
+        """The stored images, as views of the blocks, with a checksum for each block."""
         for block in self._blocks.keys() - self._checksums.keys():
             if block < self._count // self._per_block:
                 self._checksums[block] = zlib.crc32(self._blocks[block].data)
@@ -118,38 +130,38 @@ class Stacks:
             "blocks": {block: torch.from_numpy(images) for block, images in self._blocks.items()},
             "checksums": checksums,
             "last_use": dict(self._last_use),
-            "counts": [self._count, self._per_block, self._judged, self._unstacked],
+            "counts": [self._count, self._per_block, self._n_checked, self._n_unstacked],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from `state`. Each block is checked as it is copied, so a file is read once."""
-        self._count, self._per_block, self._judged, self._unstacked = state["counts"]
+        """Restore `state`. Checksums are verified while copying, so a file is read only once."""
+        self._count, self._per_block, self._n_checked, self._n_unstacked = state["counts"]
         self._last_use = dict(state["last_use"])
         for block, images in state["blocks"].items():
             self._blocks[block] = images.numpy(force=True).copy()
             if zlib.crc32(self._blocks[block].data) != state["checksums"][block]:
                 raise ValueError("The saved replay buffer is damaged. Restore it from a copy.")
 
-    def _number(self, image: bytes, since: int) -> int:
-        """The number of `image`, which is stored unless it has a number from `since` on."""
-        number = self._recent.get(hash(image), -1)
-        block, place = divmod(number, self._per_block)
-        is_held = number >= since and block in self._blocks
-        if is_held and self._blocks[block][place].tobytes() == image:  # hashes may collide
-            return number
-        block, place = divmod(self._count, self._per_block)
+    def _id_for(self, image: bytes, since: int) -> int:
+        """The id of `image`, which is stored first unless it already has an id from `since` on."""
+        image_id = self._recent.get(hash(image), -1)
+        block, position = divmod(image_id, self._per_block)
+        is_held = image_id >= since and block in self._blocks
+        if is_held and self._blocks[block][position].tobytes() == image:  # hashes may collide
+            return image_id
+        block, position = divmod(self._count, self._per_block)
         if block not in self._blocks:
             require_memory(_BLOCK, "A replay buffer's next images", "Lower its capacity.")
             self._blocks[block] = np.zeros((self._per_block, *self._image.shape), self._image.dtype)
-        self._blocks[block][place].reshape(-1)[:] = np.frombuffer(image, self._image.dtype)
+        self._blocks[block][position].reshape(-1)[:] = np.frombuffer(image, self._image.dtype)
         self._recent.pop(hash(image), None)  # so that it is the last to be forgotten
         self._recent[hash(image)] = self._count
         self._count += 1
         return self._count - 1
 
 
-def stacks_among(like: Arrays, size: int) -> dict[str, Stacks]:
-    """A `Stacks` for each key of the frame in `like` `[n, ...]` that stacks `size` images."""
+def find_stacks(like: Arrays, size: int) -> dict[str, Stacks]:
+    """Make a `Stacks` for each frame key of `like` `[n, ...]` that stacks `size` images."""
     if size == 1:
         return {}
     frames = {key: array for key, array in like.items() if family(key) == "frame"}
@@ -164,6 +176,6 @@ def stacks_among(like: Arrays, size: int) -> dict[str, Stacks]:
 
 
 def _forget_oldest(table: dict[Any, Any], keep: int) -> None:
-    if len(table) > 2 * keep:  # seldom, since it goes through them all
+    if len(table) > 2 * keep:  # prune rarely, because it visits every key
         for key in list(table)[:-keep]:
             del table[key]

@@ -1,4 +1,4 @@
-"""Keeps the newest rows of batches whole, for an agent with memory to learn from."""
+"""A replay buffer of whole rows (sequences of steps), for training a recurrent agent."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,20 +10,21 @@ from torch import Tensor
 from .._utils.validation import whole_number
 from ..data.arrays import Array
 from ..data.temporal import TemporalDictTensor
-from .frame_stack import Stacks, stacks_among
+from .frame_stack import Stacks, find_stacks
 from .replay_buffer import ReplayBuffer
 
 
 class SequenceBuffer:
-    """A `ReplayBuffer` whose items are rows, each with its `info` and so with its stored state.
+    """A replay buffer whose items are rows, each with its `info` and so its stored hidden state.
 
     Args:
-        capacity: the most rows that it holds. `len` is how many it holds now.
-        alpha: from 0, which is uniform, to 1.
-        seed: decides the samples.
+        capacity: the maximum number of rows. `len` gives the current number.
+        alpha: the priority exponent, from 0 (uniform sampling) to 1.
+        seed: seeds the buffer's own random number generator.
         min_steps: `capacity` grows whenever the rows would otherwise hold fewer steps than this.
-            It is for rows whose lengths are not known in advance, such as a player's moves.
-        frame_stack: as for `ReplayBuffer`. Rows that overlap share their images too.
+            Use it when the lengths of the rows are not known in advance, as for a player's moves.
+        frame_stack: the number of images in a stacked `frame`, each of which is then stored once,
+            as in `ReplayBuffer`. Overlapping rows share their images too.
     """
 
     def __init__(
@@ -41,19 +42,19 @@ class SequenceBuffer:
         self._frame_stack = whole_number(
             "frame_stack", 1 if frame_stack is None else frame_stack, 1
         )
-        self._stacks: dict[str, Stacks] = {}  # for their keys, the rows hold images' numbers
-        self._n_timesteps = 0  # of the longest batch so far, to which all rows are padded
+        self._stacks: dict[str, Stacks] = {}  # for these keys, the rows hold image ids
+        self._n_timesteps = 0  # T of the longest batch so far, to which all rows are padded
 
     @property
     def capacity(self) -> int:
-        """The most rows that it holds."""
+        """The maximum number of rows."""
         return self._rows.capacity
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def add(self, batch: TemporalDictTensor) -> None:
-        """Copy in the rows of `batch` that have a step. T may differ from call to call."""
+        """Copy in the rows of `batch` that are not empty. T may differ from call to call."""
         if not isinstance(batch, TemporalDictTensor):
             raise TypeError(
                 f"add got a {type(batch).__name__}. Give it a [B, T] batch, or keep transitions "
@@ -67,11 +68,11 @@ class SequenceBuffer:
             self._rows._pad("steps/", batch.n_timesteps())
         self._n_timesteps = max(self._n_timesteps, batch.n_timesteps())
         self._keep_min_steps(batch.lengths)
-        steps = {f"steps/{k}": self._padded(v) for k, v in self._numbered(batch).items()}
+        steps = {f"steps/{k}": self._padded(v) for k, v in self._store_images(batch).items()}
         self._rows.add({**steps, **batch.info.add_prefix("info/"), "lengths": batch.lengths})
 
     def sample(self, n: int, beta: float = 1.0) -> TemporalDictTensor:
-        """Copies of n rows, `[n, T, ...]`, with `index` and `weight` `[n]` in their `info`."""
+        """Sample copies of n rows, `[n, T, ...]`, with `index` and `weight` `[n]` in `info`."""
         rows = self._rows.sample(n, beta)
         info = rows.strip_prefix("info/") | rows.select("index", "weight")
         batch = TemporalDictTensor(rows.strip_prefix("steps/"), rows["lengths"], info)
@@ -81,11 +82,11 @@ class SequenceBuffer:
         return batch
 
     def update_priorities(self, index: Tensor, error: Tensor) -> None:
-        """Set the priorities of sampled rows from one error each, `[n]`, unless they are gone."""
+        """Set sampled rows' priorities from their errors `[n]`. Overwritten rows are skipped."""
         self._rows.update_priorities(index, error)
 
     def state_dict(self) -> dict[str, Any]:
-        """All that the buffer holds, for `torch.save`. As for a module, its tensors are views."""
+        """The buffer's whole state, for `torch.save`. As for a module, the tensors are views."""
         state = self._rows.state_dict() | {"n_timesteps": self._n_timesteps}
         if self._min_steps or self._stacks:
             stacks = {name: each.state_dict() for name, each in self._stacks.items()}
@@ -93,9 +94,9 @@ class SequenceBuffer:
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from `state_dict()` of a buffer like this one, or of a smaller capacity."""
+        """Restore the `state_dict()` of a buffer with equal settings, or a smaller capacity."""
         if "n_timesteps" not in state_dict:
-            raise ValueError("This state is no SequenceBuffer's. Load it into a ReplayBuffer.")
+            raise ValueError("This state is not a SequenceBuffer's. Load it into a ReplayBuffer.")
         if self._min_steps:  # the saved one may have grown
             self._rows.capacity = max(self.capacity, state_dict.get("capacity", 0))
         self._rows.load_state_dict({**state_dict, "stacks": {}})
@@ -106,35 +107,36 @@ class SequenceBuffer:
             self._stacks[name].load_state_dict(state)
 
     def _keep_min_steps(self, new: Tensor) -> None:
-        """Raise the capacity if rows of the `new` lengths would overwrite steps too early."""
+        """Grow the buffer if adding rows of the `new` lengths would leave too few steps in it."""
         rows = self._rows
         if not self._min_steps or len(rows) + len(new) <= self.capacity:
             return
-        places = rows._places(np.arange(rows._added - len(rows), rows._added))
-        held = rows._arrays["lengths"][places] if len(rows) else places
+        positions = rows._positions(np.arange(rows._added - len(rows), rows._added))
+        held = rows._arrays["lengths"][positions] if len(rows) else positions
         newest_first = np.concatenate([held, new.numpy(force=True)])[::-1]
         needed = min(int((newest_first.cumsum() < self._min_steps).sum()) + 1, len(newest_first))
         if needed > self.capacity:
-            capacity = max(needed, self.capacity * 9 // 8)  # in strides, since all rows are copied
+            # Grow by at least an eighth, because growing copies every row.
+            capacity = max(needed, self.capacity * 9 // 8)
             rows._grow(capacity, capacity)
 
-    def _numbered(self, batch: TemporalDictTensor) -> TemporalDictTensor:
-        """Store the images of the stacked frames in `batch`, and put their numbers in its place."""
+    def _store_images(self, batch: TemporalDictTensor) -> TemporalDictTensor:
+        """Store the images of the stacked frames in `batch`, and replace them with their ids."""
         if self._frame_stack == 1 and not self._stacks:
             return batch
         steps = {key: tensor.numpy(force=True) for key, tensor in batch.valid_steps().items()}
         if not len(self):
-            self._stacks = stacks_among(steps, self._frame_stack)
+            self._stacks = find_stacks(steps, self._frame_stack)
             # One new image per step, of which overlapping rows share half.
             row = sum(steps[name].nbytes for name in self._stacks) // batch.n_elems()
             self._rows._require_memory(self._rows._allocated, row // self._frame_stack // 2)
         added = self._rows._added + batch.n_elems()
         for name, stacks in self._stacks.items():
             keys = [key for key in (name, f"_{name}") if key in steps]
-            images = stacks.cut([steps[key] for key in keys])
-            # Nothing that the buffer holds now is freed, since these rows may yet be refused.
-            numbers = stacks.store(images, added - 1, self._rows._added - self.capacity)
-            batch |= {key: _scattered(numbers[:, i], batch) for i, key in enumerate(keys)}
+            images = stacks.split([steps[key] for key in keys])
+            # No image that the buffer uses now is freed, because `add` may still reject these rows.
+            ids = stacks.store(images, added - 1, self._rows._added - self.capacity)
+            batch |= {key: _scattered(ids[:, i], batch) for i, key in enumerate(keys)}
         return batch
 
     def _padded(self, tensor: Tensor) -> Tensor:
@@ -143,8 +145,8 @@ class SequenceBuffer:
 
 
 def _scattered(values: Array, batch: TemporalDictTensor) -> Tensor:
-    """One value for each real step of `batch`, `[N, ...]`, as `[B, T, ...]` padded with zeros."""
-    real, mask = torch.from_numpy(values).to(batch.lengths.device), batch.mask()
-    padded = real.new_zeros(*mask.shape, *real.shape[1:])
-    padded[mask] = real
+    """Scatter one value per valid step, `[N, ...]`, into `[B, T, ...]` padded with zeros."""
+    valid, mask = torch.from_numpy(values).to(batch.lengths.device), batch.mask()
+    padded = valid.new_zeros(*mask.shape, *valid.shape[1:])
+    padded[mask] = valid
     return padded

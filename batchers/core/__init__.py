@@ -1,1 +1,1 @@
-"""The `Agent` class, `replay`, and the random streams that an agent draws from."""
+"""The `Agent` class, `replay`, and the random streams that an agent samples from."""

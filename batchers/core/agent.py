@@ -1,4 +1,4 @@
-"""What a batcher plays: a module that maps a state and an observation to outputs."""
+"""The module that a batcher runs: it maps a state and an observation to outputs."""
 
 from collections.abc import Mapping
 
@@ -9,17 +9,17 @@ from ..data.dict_tensor import DictTensor
 
 
 class Agent(nn.Module):
-    """Subclass this and write `forward`; an agent with memory also writes `initial_state`.
+    """Subclass this and implement `forward`. A recurrent agent also implements `initial_state`.
 
-    An agent takes one step in n environments at once, and n may change from call to call.
-    It has no reset code: the batcher and `replay` reset a row's state when its episode begins.
+    An agent takes one step in n environments at once, and n may change from call to call. It needs
+    no reset code: the batcher and `replay` reset a row's state when its episode begins.
     """
 
     def initial_state(self, agent_info: DictTensor, n: int) -> Mapping[str, Tensor]:
-        """The state at the start of an episode, `[n, ...]` per key. Empty by default.
+        """The hidden state at the start of an episode, `[n, ...]` per key. Empty by default.
 
-        A batch stores only the state that each row started from. So if this draws random numbers,
-        `replay` refuses rows in which a second episode starts.
+        A batch stores only the state that each row started from. So if this method uses random
+        numbers, `replay` raises for rows in which a second episode starts.
         """
         return {}
 
@@ -44,10 +44,10 @@ class Agent(nn.Module):
     def forward_sequence(
         self, state: DictTensor, observation: DictTensor, agent_info: DictTensor
     ) -> Mapping[str, Tensor]:
-        """Optional, for an agent with memory: L steps at once, which makes `replay` faster.
+        """Optional, for a recurrent agent: compute L steps at once, which makes `replay` faster.
 
         Each row lies within one episode, and is padded on the right, so `nn.GRU`, `nn.LSTM` or
-        causal attention will do. It must give what L calls of `forward` would.
+        causal attention all work. The result must equal that of L calls of `forward`.
 
         Args:
             state: `[n, ...]`, before each row's first step.
@@ -63,7 +63,7 @@ class Agent(nn.Module):
 def reset_rows(
     state: Mapping[str, Tensor], initial: Mapping[str, Tensor], starts: Tensor
 ) -> dict[str, Tensor]:
-    """`state`, with the rows where `starts` (bool `[n]`) is true taken from `initial`."""
+    """Return `state`, with the rows where `starts` (bool `[n]`) is true taken from `initial`."""
     return {
         key: torch.where(starts.view(-1, *[1] * (tensor.ndim - 1)), initial[key], tensor)
         for key, tensor in state.items()

@@ -19,16 +19,16 @@ Tensors = dict[str, Tensor]
 
 
 class Tracker(Protocol):
-    """Tells the changes that the caller makes to an agent from those of its own `forward`."""
+    """Distinguishes the caller's changes to an agent from those that its `forward` makes."""
 
     def tracks(self, agent: Agent) -> bool:
-        """Whether a call of `agent` concerns it."""
+        """Whether calling `agent` may change the agent that this tracker watches."""
 
     def forward_runs(self) -> contextlib.AbstractContextManager[None]:
-        """A block in which only `forward` changes the agent."""
+        """A context in which every change to the agent is attributed to its `forward`."""
 
 
-# One for each open batcher, by its `id`.
+# Each open batcher registers a tracker here, keyed by `id`.
 trackers: weakref.WeakValueDictionary[int, Tracker] = weakref.WeakValueDictionary()
 
 
@@ -37,19 +37,20 @@ def replay(
 ) -> TemporalDictTensor:
     """The agent's outputs at every step of a batch, `[B, T, ...]`, with gradients.
 
-    Each row starts from its stored state, which is reset wherever an episode starts. The agent
-    never sees the batch's padding, where the result is zero. Random draws are not repeated, so
-    `action` is left out: have the agent output its distribution's parameters. An agent with memory
-    is replayed by its `forward_sequence`, if it has one.
+    Each row starts from its stored hidden state, which is reset wherever an episode starts. The
+    agent never sees the batch's padding, where the result is zero. Random samples are not
+    reproduced, so `action` is left out: have the agent output its distribution's parameters. A
+    recurrent agent is replayed with its `forward_sequence`, if it has one.
 
     Args:
-        agent: stays in the mode, train or eval, that it is in.
+        agent: is run in its current mode, train or eval.
         trajectories: a batch, or some of its rows.
-        bootstrap: also give each output `k` as `_k`, without gradient: the output at the step's
-            true successor. At an episode's end that is the final observation, with the state that
-            the episode had reached.
-        burn_in: so many steps of each row only warm the state up, as for a state that older weights
-            stored. Their outputs are there, but no gradient reaches them or flows through them.
+        bootstrap: also return, for each output `k`, a key `_k` without gradient: the output at the
+            step's true next observation. At an episode's end that is the final observation, with
+            the hidden state that the episode had reached.
+        burn_in: the number of steps at the start of each row that only warm up the hidden state,
+            which is stale if older weights computed it. Their outputs are returned, but no gradient
+            reaches them or flows through them.
     """
     _check_batch(trajectories, bootstrap)
     burn_in = min(whole_number("burn_in", burn_in, 0), trajectories.n_timesteps())
@@ -73,23 +74,30 @@ def _replay(
             initial = state
         initial = {key: value.to(state[key].device) for key, value in initial.items()}
 
-    def rest(batch: TemporalDictTensor, state: Tensors) -> Tensors:
+    def run(batch: TemporalDictTensor, state: Tensors) -> Tensors:
         arguments = agent, batch, state, initial, agent_info, bootstrap
-        outputs = _by_sequence(*arguments) if initial and _has_sequence(agent) else None
+        outputs = _by_sequence(*arguments) if initial and _has_forward_sequence(agent) else None
         return _by_step(*arguments)[0] if outputs is None else outputs
 
     if not burn_in:
-        return TemporalDictTensor(rest(trajectories, state), trajectories.lengths)
+        return TemporalDictTensor(run(trajectories, state), trajectories.lengths)
     head, tail = trajectories.time_slice(0, burn_in), trajectories.time_slice(burn_in)
     with torch.no_grad():
-        warming, after = _by_step(agent, head, state, initial, agent_info, bootstrap)
+        burn_in_outputs, states = _by_step(agent, head, state, initial, agent_info, bootstrap)
     if tail.lengths.any():
-        going_on = (head.lengths == burn_in,)  # the rows of the last step's state
-        state = {k: v.detach().index_put(going_on, after[-1][k].detach()) for k, v in state.items()}
-        later = rest(tail, state)
+        continuing = (head.lengths == burn_in,)  # the rows that last through the whole burn-in
+        state = {
+            k: v.detach().index_put(continuing, states[-1][k].detach()) for k, v in state.items()
+        }
+        tail_outputs = run(tail, state)
     else:
-        later = {k: v.new_zeros(*tail.mask().shape, *v.shape[2:]) for k, v in warming.items()}
-    outputs = {key: torch.cat([warming[key].detach(), value], 1) for key, value in later.items()}
+        tail_outputs = {
+            k: v.new_zeros(*tail.mask().shape, *v.shape[2:]) for k, v in burn_in_outputs.items()
+        }
+    outputs = {
+        key: torch.cat([burn_in_outputs[key].detach(), value], 1)
+        for key, value in tail_outputs.items()
+    }
     return TemporalDictTensor(outputs, trajectories.lengths)
 
 
@@ -101,9 +109,9 @@ def _by_step(
     agent_info: DictTensor,
     bootstrap: bool,
 ) -> tuple[Tensors, list[Tensors]]:
-    """The outputs `[B, T, ...]` of `forward`, and the state after each step."""
+    """Call `forward` step by step. Returns the outputs `[B, T, ...]` and each step's new state."""
     mask = batch.mask()
-    t, row = mask.T.nonzero(as_tuple=True)  # the real steps, ordered by time
+    t, row = mask.T.nonzero(as_tuple=True)  # the valid steps, ordered by time
     observation, states = _observation(batch, row, t), list[Tensors]()
     if initial:
         outputs, states = _unroll(agent, state, initial, observation, agent_info, mask)
@@ -124,9 +132,9 @@ def _by_sequence(
     agent_info: DictTensor,
     bootstrap: bool,
 ) -> Tensors | None:
-    """The outputs `[B, T, ...]` of `forward_sequence`, or `None` if it cannot give them."""
+    """The outputs `[B, T, ...]` of `forward_sequence`, or `None` if it cannot be used here."""
     mask = batch.mask()
-    row, t = mask.nonzero(as_tuple=True)  # the real steps, row after row
+    row, t = mask.nonzero(as_tuple=True)  # the valid steps, row after row
     observation = _observation(batch, row, t)
     starts = observation["episode_start"].bool()
     firsts = starts | (t == 0)
@@ -134,31 +142,35 @@ def _by_sequence(
         # Within a piece, a step's successor is the next step. Only the last needs one more step.
         successor, inner = _successor(batch, row, t), ~firsts[1:]
         if not all(v[:-1][inner].equal(observation[k][1:][inner]) for k, v in successor.items()):
-            return None  # the batch has been edited, such as with another "_reward"
+            return None  # the batch has been edited, for example with a different "_reward"
 
     groups, order = [], []
     for steps, lengths in pieces_of(firsts):
         n, first = torch.arange(len(steps), device=steps.device), steps[:, 0]
-        own, fresh = ({k: v[row[first]] for k, v in part.items()} for part in (state, initial))
-        is_real = torch.arange(steps.shape[1], device=steps.device) < lengths[:, None]
-        seen = torch.cat([steps, steps[:, -1:]], 1) if bootstrap else steps
-        inputs = {key: values[seen] for key, values in observation.items()}
+        piece_state, piece_initial = (
+            {k: v[row[first]] for k, v in part.items()} for part in (state, initial)
+        )
+        is_valid = torch.arange(steps.shape[1], device=steps.device) < lengths[:, None]
+        input_steps = torch.cat([steps, steps[:, -1:]], 1) if bootstrap else steps
+        inputs = {key: values[input_steps] for key, values in observation.items()}
         for key, values in successor.items() if bootstrap else ():
             inputs[key][n, lengths] = values[steps[:, -1]]
-        own = reset_rows(own, fresh, starts[first])
-        output = agent.forward_sequence(unchecked(own), unchecked(inputs), agent_info[row[first]])
-        output = _checked_sequence(output, seen.shape)
-        group = {key: value[:, : steps.shape[1]][is_real] for key, value in output.items()}
+        piece_state = reset_rows(piece_state, piece_initial, starts[first])
+        output = agent.forward_sequence(
+            unchecked(piece_state), unchecked(inputs), agent_info[row[first]]
+        )
+        output = _checked_sequence(output, input_steps.shape)
+        group = {key: value[:, : steps.shape[1]][is_valid] for key, value in output.items()}
         if bootstrap:
-            group |= {f"_{key}": value.detach()[:, 1:][is_real] for key, value in output.items()}
+            group |= {f"_{key}": value.detach()[:, 1:][is_valid] for key, value in output.items()}
         groups.append(group)
-        order.append(steps[is_real])
+        order.append(steps[is_valid])
     index = torch.cat(order)
     return _padded(_join(groups), mask, row[index], t[index])
 
 
-def _has_sequence(agent: Agent) -> bool:
-    """A subclass that changes `forward` alone is no longer what its `forward_sequence` computes."""
+def _has_forward_sequence(agent: Agent) -> bool:
+    """Whether `forward_sequence` is defined, and no subclass has overridden only `forward`."""
     for kind in (agent, *type(agent).__mro__):
         if "forward_sequence" in vars(kind) or "forward" in vars(kind):
             return "forward_sequence" in vars(kind) and kind is not Agent
@@ -205,7 +217,7 @@ def _unroll(
     agent_info: DictTensor,
     mask: Tensor,
 ) -> tuple[Tensors, list[Tensors]]:
-    """Step through time. Returns the outputs `[real steps, ...]` and the state after each step."""
+    """Step through time. Returns the outputs `[valid steps, ...]` and the state after each step."""
     counts = [n for n in mask.sum(0).tolist() if n]
     steps = {key: value.split(counts) for key, value in observation.items()}
     rows = torch.arange(len(mask), device=mask.device)
@@ -250,7 +262,9 @@ def _join(steps: list[Tensors]) -> Tensors:
 def _stored_state(trajectories: TemporalDictTensor, initial: Tensors) -> Tensors:
     stored = trajectories.info.strip_prefix("agent_state/")
     if "episode_start" not in trajectories:
-        raise ValueError('The batch has no "episode_start", which a stateful agent needs. Keep it.')
+        raise ValueError(
+            'The batch has no "episode_start", which a recurrent agent needs. Keep it.'
+        )
     for key, value in initial.items():
         if key not in stored:
             raise ValueError(
@@ -270,8 +284,8 @@ def _require_one_episode_per_row(trajectories: TemporalDictTensor) -> None:
     if (trajectories["episode_start"].bool() & trajectories.mask())[:, 1:].any():
         raise ValueError(
             "initial_state draws random numbers, and an episode starts in the middle of a row, "
-            "where its draw was not stored. Use an EpisodeBatcher, or draw the value in the "
-            "environment's reset and name it in info_keys."
+            "where that random state was not stored. Use an EpisodeBatcher, or draw the value in "
+            "the environment's reset and name it in info_keys."
         )
 
 

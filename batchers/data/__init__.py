@@ -1,1 +1,1 @@
-"""The containers that batches come in, and the schema that says what their keys mean."""
+"""The containers for batches, and the schema that defines what their keys mean."""

@@ -1,4 +1,4 @@
-"""NumPy arrays, in which steps travel until they become a batch of tensors."""
+"""Helpers for NumPy arrays, which hold the steps until they become a batch of tensors."""
 
 from typing import Any, Protocol
 
@@ -20,14 +20,14 @@ def fits(value: Array, dtype: np.dtype[Any]) -> bool:
 
 
 def wider(a: np.dtype[Any], b: np.dtype[Any]) -> np.dtype[Any]:
-    """The dtype for a key that has held both: as in torch, a float wins over any integer."""
+    """The common dtype of `a` and `b`. As in torch, a float wins over an integer of any size."""
     if (a.kind == "f") != (b.kind == "f"):
         return a if a.kind == "f" else b
     return np.promote_types(a, b)
 
 
 def opaque(array: Array) -> Array:
-    """A view `[n]` of an array `[n, ...]`, with each entry as bytes, which NumPy copies fastest."""
+    """View an array `[n, ...]` as `[n]` items of raw bytes, which NumPy copies fastest."""
     if array.ndim == 1:
         return array.view(f"V{array.itemsize}")
     flat = array.reshape(len(array), -1)
@@ -35,7 +35,7 @@ def opaque(array: Array) -> Array:
 
 
 class Memory(Protocol):
-    """Bytes that both a batcher and a worker can reach."""
+    """A block of memory that both a batcher and a worker can access."""
 
     def view(self, size: int) -> Array:
-        """The first `size` bytes as uint8. The memory grows if need be, and keeps its contents."""
+        """The first `size` bytes as uint8. The memory grows if needed, and keeps its contents."""

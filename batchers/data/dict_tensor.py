@@ -26,7 +26,7 @@ class DictTensor(Mapping[str, Tensor]):
     which shares its tensors with the old one where it can.
     """
 
-    __module__ = "batchers"  # pickles name the public path, so that files can move
+    __module__ = "batchers"  # pickles use the public path, so that this file can move
 
     def __init__(self, mapping: Mapping[str, Tensor] | None = None) -> None:
         self._tensors: dict[str, Tensor] = {}
@@ -34,7 +34,7 @@ class DictTensor(Mapping[str, Tensor]):
             self.set(key, tensor)
 
     def n_elems(self) -> int:
-        """B, the number of rows; 0 without any key."""
+        """B, the number of rows; 0 if there are no keys."""
         for tensor in self._tensors.values():
             return tensor.shape[0]
         return 0
@@ -54,13 +54,13 @@ class DictTensor(Mapping[str, Tensor]):
     __setitem__ = set
 
     def select(self, *keys: str | Iterable[str]) -> Self:
-        """Only these keys: `select("a", "b")` or `select(["a", "b"])`."""
+        """Keep only these keys: `select("a", "b")` or `select(["a", "b"])`."""
         names = [name for key in keys for name in ([key] if isinstance(key, str) else key)]
-        return self._with({name: self[name] for name in names})
+        return self._with_tensors({name: self[name] for name in names})
 
     def merge(self, other: Mapping[str, Tensor]) -> Self:
-        """The keys of both, also written `a | b`. Where both have a key, `other` wins."""
-        merged = self._with(dict(self._tensors))
+        """Combine the keys of both, also written `a | b`. Where both have a key, `other` wins."""
+        merged = self._with_tensors(dict(self._tensors))
         for key, tensor in other.items():
             merged.set(key, tensor)
         return merged
@@ -68,15 +68,17 @@ class DictTensor(Mapping[str, Tensor]):
     __or__ = merge
 
     def add_prefix(self, prefix: str) -> Self:
-        """Every key with `prefix` in front."""
-        return self._with({prefix + key: tensor for key, tensor in self.items()})
+        """Put `prefix` in front of every key."""
+        return self._with_tensors({prefix + key: tensor for key, tensor in self.items()})
 
     def strip_prefix(self, prefix: str) -> Self:
-        """Only the keys that start with `prefix`, without it."""
-        return self._with({k[len(prefix) :]: v for k, v in self.items() if k.startswith(prefix)})
+        """Keep only the keys that start with `prefix`, and remove the prefix from them."""
+        return self._with_tensors(
+            {k[len(prefix) :]: v for k, v in self.items() if k.startswith(prefix)}
+        )
 
     def to(self, device: torch.device | str, *, non_blocking: bool = False) -> Self:
-        """Every tensor on `device`. Apple's `mps` has no float64, so there that becomes float32."""
+        """Move every tensor to `device`. On Apple's `mps`, float64 becomes float32."""
         if isinstance(device, torch.dtype):
             raise TypeError(
                 f"to({device}) would also convert actions and flags. Give a device, or convert "
@@ -94,11 +96,13 @@ class DictTensor(Mapping[str, Tensor]):
 
     @classmethod
     def cat(cls, parts: Sequence[Self]) -> Self:
-        """The rows of `parts`, one after another. All must have the same keys."""
+        """Concatenate the rows of `parts`, which must all have the same keys."""
         if parts and type(parts[0]) is not cls:
             return type(parts[0]).cat(parts)
         check_alike(parts, leading=1)
-        return parts[0]._with({key: torch.cat([part[key] for part in parts]) for key in parts[0]})
+        return parts[0]._with_tensors(
+            {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+        )
 
     @overload
     def __getitem__(self, index: str) -> Tensor: ...
@@ -110,7 +114,7 @@ class DictTensor(Mapping[str, Tensor]):
             try:
                 return self._tensors[index]
             except KeyError:
-                raise KeyError(f"No key {index!r}. {self._advice(index)}") from None
+                raise KeyError(f"No key {index!r}. {self._missing_key_hint(index)}") from None
         rows = _row_index(index)
         return self._map(lambda tensor: tensor[rows])
 
@@ -146,11 +150,13 @@ class DictTensor(Mapping[str, Tensor]):
             )
         self._tensors = state["tensors"]
 
-    def _advice(self, missing: str) -> str:
+    def _missing_key_hint(self, missing: str) -> str:
         if not self:
-            return "There are none. If this is agent_info, give it to execute or collect."
+            return (
+                "The container has no keys. If this is agent_info, give it to execute or collect."
+            )
         if any(key.startswith(f"{missing}/") for key in self):
-            return f"It has parts, which strip_prefix('{missing}/') gives: {list(self)}."
+            return f"It is nested: use strip_prefix('{missing}/'). The keys are {list(self)}."
         return f"The keys are {list(self)}."
 
     def _check_shape(self, key: str, tensor: Tensor) -> None:
@@ -162,33 +168,33 @@ class DictTensor(Mapping[str, Tensor]):
                 f"{self.n_elems()}. Give every tensor the same first dimension."
             )
 
-    def _with(self, tensors: dict[str, Tensor]) -> Self:
-        """The same rows with other keys, unchecked."""
+    def _with_tensors(self, tensors: dict[str, Tensor]) -> Self:
+        """A container with the same rows that holds `tensors` instead. Shapes are not checked."""
         new = object.__new__(type(self))
         new.__dict__.update(self.__dict__, _tensors=tensors)
         return new
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
-        """`function` applied to everything that has one entry per row."""
-        return self._with({key: function(tensor) for key, tensor in self.items()})
+        """Apply `function` to every tensor that has one entry per row."""
+        return self._with_tensors({key: function(tensor) for key, tensor in self.items()})
 
 
 def unchecked(tensors: dict[str, Tensor]) -> DictTensor:
-    """A `DictTensor` around `tensors`, for loops that already know the shapes to be right."""
+    """Wrap `tensors` in a `DictTensor` without checking their shapes, for hot loops."""
     new = object.__new__(DictTensor)
     new._tensors = tensors
     return new
 
 
 def on_device(tensor: Tensor, device: torch.device | str, non_blocking: bool = False) -> Tensor:
-    """`tensor` on `device`, in a dtype that the device has."""
+    """Move `tensor` to `device`, in a dtype that the device supports."""
     if tensor.dtype == torch.float64 and str(device).startswith("mps"):
         tensor = tensor.float()
     return tensor.to(device, non_blocking=non_blocking)
 
 
 def compact(tensor: Tensor) -> Tensor:
-    """`tensor`, or a copy if it is a view: pickle would write all the memory behind a view."""
+    """Copy `tensor` if it is a view, because pickle would write a view's whole storage."""
     is_view = tensor.untyped_storage().nbytes() > tensor.numel() * tensor.element_size()
     return tensor.detach().clone() if is_view else tensor
 
@@ -205,7 +211,7 @@ def describe(tensors: Mapping[str, Tensor], indent: str = "    ") -> list[str]:
 
 
 def check_alike(parts: Sequence[DictTensor], leading: int) -> None:
-    """Refuse parts that differ in keys, or in shape after the `leading` dimensions."""
+    """Raise if `parts` differ in their keys, or in shape after the `leading` dimensions."""
     if not parts:
         raise ValueError("cat got nothing to join. Give it at least one container.")
     first = parts[0]

@@ -1,7 +1,7 @@
-"""Users' values as plain values and numeric arrays, from which they come back with their types.
+"""Encodes users' values as plain Python values and numeric arrays, and decodes them again.
 
-A checkpoint that holds only these loads with `torch.load(weights_only=True)`. Every tuple in an
-encoded value starts with a tag, which names the type that it stands for.
+A checkpoint that holds only encoded values loads with `torch.load(weights_only=True)`. Every tuple
+in an encoded value starts with a tag that names the original type, so that decoding restores it.
 """
 
 import collections
@@ -20,11 +20,11 @@ _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 
 
 class UnsavableError(TypeError):
-    """A value has no encoding. The message says where in it the first such part is."""
+    """Raised when a value cannot be encoded. The message names the first part that failed."""
 
 
 def encode(value: Any, name: str) -> Any:
-    """A copy of `value` that a checkpoint can hold. `name` is for the error message."""
+    """Encode a copy of `value` for a checkpoint. `name` is used in the error message."""
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
@@ -63,7 +63,7 @@ def encode(value: Any, name: str) -> Any:
 
 
 def decode(encoded: Any) -> Any:
-    """A new copy of the value that `encode` was given. Tensors come back on the CPU."""
+    """Rebuild a new copy of the value that `encode` was given. Tensors come back on the CPU."""
     if type(encoded) is list:
         return [decode(part) for part in encoded]
     if type(encoded) is not tuple:
@@ -98,7 +98,7 @@ def decode(encoded: Any) -> Any:
             value = np.random.Generator(_bit_generator(decode(content)))
         case "RandomState":
             value = np.random.RandomState(_bit_generator(state := decode(content)))
-            value.set_state(state)  # which also has the second of a pair of Gaussian draws
+            value.set_state(state)  # this also restores the cached Gaussian sample
         case "Random":
             value = random.Random()
             value.setstate(decode(content))
@@ -106,7 +106,7 @@ def decode(encoded: Any) -> Any:
             value = RunningMeanStd()  # type: ignore[no-untyped-call]
             value.mean, value.var, value.count = decode(content)
         case _:
-            raise ValueError(f"The state holds a value of the unknown kind {tag!r}. It is damaged.")
+            raise ValueError(f"The saved state is damaged: it has the unknown type tag {tag!r}.")
     return value
 
 

@@ -1,4 +1,4 @@
-"""The keys of a step, and what each one means. No other file makes rules about them.
+"""The keys of a step, and what each one means. No other module defines rules about them.
 
 A step has three parts:
 
@@ -25,48 +25,49 @@ RESERVED = frozenset({*OBSERVED, *OUTCOME, "done"})  # with or without a leading
 
 
 def family(key: str) -> str:
-    """`frame` for `frame/goal`, and for `frame`."""
+    """The part of `key` before any slash: `frame` for both `frame/goal` and `frame`."""
     return key.partition("/")[0]
 
 
 def is_action(key: str) -> bool:
-    """Whether the output `key` goes to the environment."""
+    """Whether the agent's output `key` is sent to the environment."""
     return family(key) == "action"
 
 
 def is_produced(key: str) -> bool:
-    """Whether `key` is known only after its step."""
+    """Whether `key` is known only after the environment has taken the step."""
     return key.startswith("_")
 
 
 def is_reserved(name: str) -> bool:
-    """Whether an output or an info key of this name could clash with a key of every batch."""
+    """Whether an output or info key called `name` could clash with a built-in key of a batch."""
     return not name or family(name) in RESERVED or is_produced(name)
 
 
 def info_names(info_keys: Iterable[str]) -> tuple[str, ...]:
-    """The names in the info dict that `info_keys` stand for: "name?" is an optional "name"."""
+    """The names to look up in the info dict. In `info_keys`, "name?" marks "name" as optional."""
     return tuple(dict.fromkeys(key.removesuffix("?") for key in info_keys))
 
 
 def info_columns(info_keys: Sequence[str]) -> tuple[str, ...]:
-    """The observation keys for `info_keys`: each name, and "name?", true where that one came."""
+    """The observation keys for `info_keys`: each name, and a presence flag for each "name?"."""
     return (*info_names(info_keys), *(key for key in info_keys if key.endswith("?")))
 
 
 def received(action_key: str) -> str:
-    """The observation key for the action as the environment received it, within its bounds."""
+    """The observation key for the action as the environment received it, after clipping."""
     return f"last_{action_key}"
 
 
 def is_observed(key: str, batch: Container[str]) -> bool:
-    """Whether the agent saw `key`. An entry of the info dict is known by its twin, `_key`."""
-    # A mask counts even if its twin was dropped: without it, the agent would go on, and be wrong.
+    """Whether `key` is part of the observation. An info entry is, if `batch` also has `_key`."""
+    # "action_mask" counts even if "_action_mask" was dropped: an agent that did not get its mask
+    # would silently give wrong results.
     return family(key) in OBSERVED or key == "action_mask" or f"_{key}" in batch
 
 
 def successor(key: str, batch: Container[str]) -> str:
-    """The key of `batch` that holds what the observed `key` became after the step."""
+    """The key of `batch` that holds the value of the observation `key` after the step."""
     if family(key) == "last_action" and f"_{key}" not in batch:
         return key.removeprefix("last_")  # only a Box action can differ from what was received
     return f"_{key}"
@@ -91,13 +92,13 @@ class Schema(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def step_dtype(schema: Schema) -> np.dtype[Any]:
-    """One step as a NumPy structure, so that whole steps are copied as plain bytes."""
+    """The structured dtype of one step, so that whole steps can be copied as plain bytes."""
     observation = np.dtype(list(schema.observed), align=True)
     parts = [
         ("observation", observation),
         ("next_observation", observation),
         ("output", np.dtype(list(schema.outputs), align=True)),
-        ("episode_return", np.float64),  # a float32 would stop growing in a long episode
+        ("episode_return", np.float64),  # float32 would lose rewards in a long episode
         ("episode_length", np.int64),
         ("row", np.int32),  # which row of its request the step belongs to
         ("terminated", bool),
@@ -108,7 +109,7 @@ def step_dtype(schema: Schema) -> np.dtype[Any]:
 
 @functools.lru_cache(maxsize=64)
 def batch_dtype(schema: Schema) -> np.dtype[Any]:
-    """The same bytes under the keys of a batch. What a batch leaves out has no name here."""
+    """The layout of `step_dtype`, with a batch's keys as names. Other fields are left unnamed."""
     step: Any = step_dtype(schema)
     fields = {}
 
@@ -131,9 +132,10 @@ def batch_dtype(schema: Schema) -> np.dtype[Any]:
 
 
 def checksums(observations: Array) -> Array:
-    """A uint32 `[n]` of the frames and the reward of each of `observations`, structures `[n]`.
+    """A uint32 checksum `[n]` of the frames and reward of each of the structured `observations`.
 
-    Those are the first columns, whose places never change. Saved batchers hold these numbers.
+    The frames and the reward are the first columns, so their offsets never change. A batcher's
+    saved state holds these checksums.
     """
     words, weights = _checksum_layout(observations.dtype)
     return np.einsum("ij,j->i", observations.view(words)["words"], weights)  # type: ignore[no-any-return]
@@ -141,7 +143,7 @@ def checksums(observations: Array) -> Array:
 
 @functools.lru_cache(maxsize=64)
 def _checksum_layout(observation: Any) -> tuple[np.dtype[Any], Array]:
-    """A dtype that shows the frames and the reward as 32-bit words, and an odd weight for each."""
+    """A dtype that views the frames and the reward as 32-bit words, and an odd weight per word."""
     n_words = observation.fields["reward"][1] // 4 + 1
     weights = np.arange(1, n_words + 1, dtype=np.uint32)
     for _ in range(3):
@@ -155,7 +157,7 @@ def _checksum_layout(observation: Any) -> tuple[np.dtype[Any], Array]:
 
 
 def copy_steps(source: Array, target: Array) -> None:
-    """Copy steps `[n]` into steps whose schema has more columns, or wider ones."""
+    """Copy steps `[n]` into an array whose schema has more columns, or wider dtypes."""
     if source.dtype.names is None:
         target[...] = source
         return

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class TemporalDictTensor(DictTensor):
-    """A mapping of names to tensors `[B, T, ...]`, in which row i has `lengths[i]` real steps.
+    """A mapping of names to tensors `[B, T, ...]`, in which row i has `lengths[i]` valid steps.
 
     Attributes:
         lengths: int64 `[B]`. T for every row unless given.
@@ -40,7 +40,7 @@ class TemporalDictTensor(DictTensor):
             given = torch.as_tensor([] if lengths is None else lengths)
             size = (given.numel(), int(given.max()) if given.numel() else 0)
         else:
-            size = (*getattr(first, "shape", ()), 0, 0)[:2]  # `set` explains a bad first value
+            size = (*getattr(first, "shape", ()), 0, 0)[:2]  # `set` raises for a bad value
         self._n_timesteps = size[1]
         self.lengths = torch.full(size[:1], size[1], device=getattr(first, "device", None))
         super().__init__(mapping)
@@ -62,11 +62,11 @@ class TemporalDictTensor(DictTensor):
         return self._n_timesteps
 
     def mask(self) -> Tensor:
-        """Bool `[B, T]`: true at real steps, false in the padding."""
+        """Bool `[B, T]`: true at valid steps, false in the padding."""
         return torch.arange(self._n_timesteps, device=self.lengths.device) < self.lengths[:, None]
 
     def step(self, t: int) -> DictTensor:
-        """Step `t` of every row, `[B, ...]`. Rows that are too short give their padding."""
+        """Step `t` of every row, `[B, ...]`. A row that is too short gives its padding."""
         if not -self._n_timesteps <= t < self._n_timesteps:
             raise IndexError(f"There is no step {t} in a batch of {self._n_timesteps} steps.")
         return unchecked({key: tensor[:, t] for key, tensor in self.items()})
@@ -77,7 +77,7 @@ class TemporalDictTensor(DictTensor):
         A slice that starts after step 0 drops `agent_state/*` from `info`: it would be stale.
         """
         start, stop, _ = slice(start, stop).indices(self._n_timesteps)
-        part = self._with({key: tensor[:, start:stop] for key, tensor in self.items()})
+        part = self._with_tensors({key: tensor[:, start:stop] for key, tensor in self.items()})
         part._n_timesteps = max(stop - start, 0)
         part.lengths = (self.lengths - start).clamp(0, part._n_timesteps)
         if start > 0:
@@ -85,7 +85,7 @@ class TemporalDictTensor(DictTensor):
         return part
 
     def last_step(self) -> DictTensor:
-        """The last real step of every row, `[B, ...]`."""
+        """The last valid step of every row, `[B, ...]`."""
         if (self.lengths == 0).any():
             raise ValueError(
                 f"Rows {(self.lengths == 0).nonzero()[:, 0].tolist()} have no step. "
@@ -95,15 +95,15 @@ class TemporalDictTensor(DictTensor):
         return unchecked({key: tensor[rows, self.lengths - 1] for key, tensor in self.items()})
 
     def valid_steps(self) -> DictTensor:
-        """All real steps, row after row, `[lengths.sum(), ...]`."""
+        """All valid steps, row after row, `[lengths.sum(), ...]`."""
         index = self.mask().nonzero(as_tuple=True)
         return unchecked({key: tensor[index] for key, tensor in self.items()})
 
     def to_pandas(self) -> pd.DataFrame:
-        """One line per real step: `row`, `t`, every key, and every key of `info`.
+        """A DataFrame with one line per valid step: `row`, `t`, every key, and every key of `info`.
 
-        A vector of up to 32 numbers is spread over columns `key[0]`, `key[1]`, ...; anything
-        larger stays an array in one cell. A name that is taken gets `_` appended.
+        A vector of up to 32 numbers is spread over columns `key[0]`, `key[1]`, ...; anything larger
+        stays an array in one cell. A column name that is already taken gets `_` appended.
         """
         import pandas as pd
 
@@ -120,7 +120,7 @@ class TemporalDictTensor(DictTensor):
         return pd.DataFrame({"row": row.numpy(force=True), "t": t.numpy(force=True), **columns})
 
     def merge(self, other: Mapping[str, Tensor]) -> Self:
-        """The keys, and the `info`, of both. Where both have a key, `other` wins."""
+        """Combine the keys and the `info` of both. Where both have a key, `other` wins."""
         merged = super().merge(other)
         if isinstance(other, TemporalDictTensor):
             if not other.lengths.equal(self.lengths):
@@ -135,7 +135,7 @@ class TemporalDictTensor(DictTensor):
 
     @classmethod
     def cat(cls, parts: Sequence[Self]) -> Self:
-        """The rows of `parts`, one after another, padded with zeros to the largest T."""
+        """Concatenate the rows of `parts`, padding them with zeros to the largest T."""
         check_alike(parts, leading=2)
         n_timesteps = max(part._n_timesteps for part in parts)
 
@@ -171,8 +171,12 @@ class TemporalDictTensor(DictTensor):
         self.lengths, self.info = state["lengths"], state["info"]
         self._n_timesteps = state["n_timesteps"]
 
-    def _advice(self, missing: str) -> str:
-        return "It is in the batch's info." if missing in self.info else super()._advice(missing)
+    def _missing_key_hint(self, missing: str) -> str:
+        return (
+            "It is in the batch's info."
+            if missing in self.info
+            else super()._missing_key_hint(missing)
+        )
 
     def _check_shape(self, key: str, tensor: Tensor) -> None:
         size = (self.n_elems(), self._n_timesteps)
@@ -184,18 +188,18 @@ class TemporalDictTensor(DictTensor):
             )
 
     def _checked_lengths(self, lengths: Tensor) -> Tensor:
-        whole = not lengths.is_floating_point() or lengths.numel() == 0
+        are_integers = not lengths.is_floating_point() or lengths.numel() == 0
         in_range = ((lengths >= 0) & (lengths <= self._n_timesteps)).all()
-        if not (whole and in_range and lengths.shape == self.lengths.shape):
+        if not (are_integers and in_range and lengths.shape == self.lengths.shape):
             raise ValueError(
                 f"lengths is {lengths}. Give {self.n_elems()} integers, one per row, "
                 f"from 0 to T = {self._n_timesteps}."
             )
         return lengths.to(self.lengths)
 
-    def _with(self, tensors: dict[str, Tensor]) -> Self:
-        new = super()._with(tensors)
-        new.info = unchecked(dict(self.info.items()))  # so that `set` on one leaves the other alone
+    def _with_tensors(self, tensors: dict[str, Tensor]) -> Self:
+        new = super()._with_tensors(tensors)
+        new.info = unchecked(dict(self.info.items()))  # so that `set` does not affect the original
         return new
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
@@ -205,7 +209,7 @@ class TemporalDictTensor(DictTensor):
 
 
 def streams_of(batch: TemporalDictTensor) -> Tensor:
-    """A number per row, `[B]`, which the row that goes on from it in a later batch has too."""
+    """An id `[B]` for each row's environment and player, which is the same in later batches."""
     if "env_index" not in batch.info:
         return torch.arange(batch.n_elems(), device=batch.lengths.device)
     return batch.info["env_index"] + 2**32 * batch.info.get("player", 0)
@@ -214,12 +218,12 @@ def streams_of(batch: TemporalDictTensor) -> Tensor:
 def unchecked_batch(
     tensors: dict[str, Tensor], lengths: Tensor, info: dict[str, Tensor], n_timesteps: int
 ) -> TemporalDictTensor:
-    """A `TemporalDictTensor` of parts that are known to fit together."""
+    """Build a `TemporalDictTensor` without checking that the shapes agree."""
     return _unflatten([*tensors.values(), lengths, unchecked(info)], (list(tensors), n_timesteps))
 
 
 def _unflatten(children: Iterable[Any], context: tuple[list[str], int]) -> TemporalDictTensor:
-    new = object.__new__(TemporalDictTensor)  # unchecked: a tree's leaves need not be tensors
+    new = object.__new__(TemporalDictTensor)  # unchecked: pytree leaves need not be tensors
     *tensors, new.lengths, new.info = children
     keys, new._n_timesteps = context
     new._tensors = dict(zip(keys, tensors, strict=True))

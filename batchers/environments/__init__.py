@@ -1,1 +1,1 @@
-"""Simulators: Gymnasium environments behind one batched interface, with values as arrays."""
+"""Simulators, which put Gymnasium and PettingZoo environments behind one batched interface."""

@@ -1,4 +1,4 @@
-"""From an agent's actions to what each environment receives."""
+"""Converts an agent's actions to what each environment receives."""
 
 from typing import Any, NoReturn
 
@@ -21,9 +21,9 @@ class Actions:
         self.clipped = tuple(received(leaf.key) for leaf in boxes)
 
     def convert(self, output: Arrays, after: Arrays) -> list[Any]:
-        """One action per environment, each a copy. Also writes them in `after` as `last_action`.
+        """Return a copy of each environment's action, and write it to `last_action` in `after`.
 
-        Shapes and dtypes are taken to be right: `AgentChecks` has seen them.
+        `after` is the next observation. `AgentChecks` has already checked the shapes and dtypes.
         """
         columns: list[list[Any]] = []
         for leaf, name, low, high in self._parts:
@@ -31,7 +31,7 @@ class Actions:
             if type(low) is int:  # Discrete: environments expect Python ints
                 values = action.tolist() if action.dtype != bool else action.astype(int).tolist()
                 if min(values) < low or max(values) > high:
-                    _refuse(leaf, action, (action < low) | (action > high))
+                    _raise_invalid(leaf, action, (action < low) | (action > high))
                 after[name][...] = action
             else:
                 after[name][...] = clipped = _clipped(leaf, action, low, high)
@@ -42,14 +42,14 @@ class Actions:
         return columns[0]
 
     def convert_batch(self, output: Arrays, after: Arrays) -> Any:
-        """The same for a vector environment: one action of the batched space."""
+        """Like `convert`, for a vector environment: returns one action of the batched space."""
         parts = []
         for leaf, name, low, high in self._parts:
             action = output[leaf.key]
-            if type(low) is int:  # Discrete, with a check that suits a thousand rows
+            if type(low) is int:  # Discrete, with a bounds check that is fast for many rows
                 values = action.astype(leaf.dtype)
                 if action.item(action.argmin()) < low or action.item(action.argmax()) > high:
-                    _refuse(leaf, action, (action < low) | (action > high))
+                    _raise_invalid(leaf, action, (action < low) | (action > high))
             else:
                 values = _clipped(leaf, action, low, high)
             after[name][...] = values
@@ -58,11 +58,11 @@ class Actions:
 
 
 def _clipped(leaf: Leaf, action: Array, low: Array, high: Array) -> Array:
-    """A copy of `action` within the bounds. Only a Box may need clipping."""
+    """A copy of `action`, clipped for a Box. For other spaces, a value out of bounds raises."""
     clipped: Array = np.minimum(np.maximum(action, low), high).astype(leaf.dtype, copy=False)
     legal = np.isfinite(clipped) if isinstance(leaf.space, spaces.Box) else clipped == action
     if np.count_nonzero(legal) < legal.size:
-        _refuse(leaf, action, ~legal)
+        _raise_invalid(leaf, action, ~legal)
     return clipped
 
 
@@ -77,7 +77,7 @@ def _bounds(space: Any) -> tuple[Any, Any]:
     return np.zeros(space.shape, space.dtype), np.ones(space.shape, space.dtype)
 
 
-def _refuse(leaf: Leaf, action: Array, wrong: Array) -> NoReturn:
+def _raise_invalid(leaf: Leaf, action: Array, wrong: Array) -> NoReturn:
     value = action[wrong.reshape(len(action), -1).any(1).argmax()].tolist()
     if isinstance(leaf.space, spaces.Box):
         raise ValueError(

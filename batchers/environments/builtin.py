@@ -1,4 +1,4 @@
-"""Small environments for the course and for testing an algorithm, under `batchers/`."""
+"""Small environments for the course and for testing algorithms, with ids under `batchers/`."""
 
 import math
 from typing import Any
@@ -13,7 +13,7 @@ Step = tuple[Array, float, bool, bool, dict[str, Any]]
 
 
 class CartPoleNoVelocity(CartPoleEnv):
-    """CartPole that shows the cart's position and the pole's angle, but not how they move."""
+    """CartPole that observes the cart's position and the pole's angle, but not their velocities."""
 
     def __init__(self, render_mode: str | None = None) -> None:
         super().__init__(render_mode=render_mode)
@@ -53,7 +53,7 @@ class TwoRoads(gym.Env[Array, int]):
     """The first action chooses a road: 0 pays 1 at once, and 1 pays 3 at the last of 16 steps.
 
     Later actions change nothing. The observation is one-hot: entry 0 is the fork, and entry
-    `16 * road + n` is the place on a road after n steps.
+    `16 * road + n` is the position on a road after n steps.
     """
 
     LENGTH = 16
@@ -126,7 +126,7 @@ def register() -> None:
             "entry_point": one_state,
             "kwargs": {"rewards": (1.0, 2.0), "terminates": True},
         },
-        # Pays 1 for ever. Only a time limit ends it, so its value is 1 / (1 - gamma).
+        # Pays 1 at every step. Only a time limit ends it, so its value is 1 / (1 - gamma).
         "Forever": {
             "entry_point": one_state,
             "kwargs": {"rewards": (1.0, 1.0), "terminates": False},

@@ -1,4 +1,4 @@
-"""A single environment's random generators, and what else its `reset` leaves as it was."""
+"""A single environment's random number generators, and other state that survives `reset`."""
 
 import copy
 import pickle
@@ -12,16 +12,16 @@ import torch
 
 from .autoreset import ale_is_recent
 
-# Odd numbers, which spread a seed over the 128 bits of a generator's state.
-_SPREAD, _STEP = 0x2360ED051FC65DA44385DF649FCCF645, 0x5851F42D4C957F2D14057B7EF767814F
+# Odd constants: a multiplier that spreads a seed over PCG64's 128-bit state, and its increment.
+_MULTIPLIER, _INCREMENT = 0x2360ED051FC65DA44385DF649FCCF645, 0x5851F42D4C957F2D14057B7EF767814F
 
 
 class Generators:
-    """Those of one environment: its `np_random`, those of its spaces, and Atari's or MinAtar's own.
+    """One environment's random number generators: `np_random`, its spaces', ALE's and MinAtar's.
 
     Attributes:
-        has_old_world: whether BipedalWalker's Box2D world has been used by an earlier episode,
-            which then affects the running one, so that it cannot be replayed.
+        has_old_world: whether an earlier episode has used BipedalWalker's current Box2D world. That
+            affects the running episode, which then cannot be replayed.
     """
 
     def __init__(self, env: gym.Env[Any, Any]) -> None:
@@ -35,33 +35,34 @@ class Generators:
         self._spaces = list({id(space): space for space in _spaces_of(env)}.values())
 
     def before_reset(self, seed: int | None) -> None:
-        """See to it that a `seed` alone decides the episode, whatever was played before."""
+        """Make sure that `seed` alone determines the episode, whatever was played before."""
         if self._keeps_world:
             self.has_old_world = self._was_reset and (seed is None or not self._renew_world())
             self._was_reset = True
         if seed is not None:
             self._seed_spaces(seed)
             if self._minatar is not None:
-                self._minatar.last_action = 0  # which a sticky action repeats
+                self._minatar.last_action = 0  # a sticky action would repeat it
 
     def _renew_world(self) -> bool:
-        self._core._destroy()  # as its own reset does first
+        self._core._destroy()  # BipedalWalker's reset starts with the same call
         if self._core.world.bodyCount:  # a wrapper has added bodies, which must stay
             return False
         self._core.world = type(self._core.world)(gravity=tuple(self._core.world.gravity))
         return True
 
     def _seed_spaces(self, seed: int) -> None:
-        """An environment may draw with `space.sample()`, which the seed of `reset` never reaches.
+        """Seed the spaces, which `reset(seed=...)` does not, in case `space.sample()` is used.
 
-        This sets their states directly: `space.seed` takes longer than many a whole reset.
+        This sets the generators' states directly, because `space.seed` is slower than the whole
+        reset of many environments.
         """
         for i, space in enumerate(self._spaces):
             bits = space.np_random.bit_generator
             if type(bits) is np.random.PCG64:
                 state: Any = {
-                    "state": (((seed << 16) + i + 1) * _SPREAD) ** 2 >> 64 & 2**128 - 1,
-                    "inc": _STEP,
+                    "state": (((seed << 16) + i + 1) * _MULTIPLIER) ** 2 >> 64 & 2**128 - 1,
+                    "inc": _INCREMENT,
                 }
                 bits.state = {
                     "bit_generator": "PCG64",
@@ -71,11 +72,11 @@ class Generators:
                 }
 
     def state_dict(self) -> dict[str, Any]:
-        """The states, as plain values."""
+        """The states of the generators, as plain values."""
         states: dict[str, Any] = {"spaces": [s.np_random.bit_generator.state for s in self._spaces]}
         if isinstance(generator := self._core.np_random, np.random.Generator):
             states["np_random"] = generator.bit_generator.state
-        if self._is_atari:  # whose sticky actions have a generator of their own, in the emulator
+        if self._is_atari:  # the emulator has a separate generator for sticky actions
             emulator = self._core.ale.cloneState(include_rng=True)
             states["ale"] = np.frombuffer(emulator.serialize(), np.uint8)
         if self._minatar is not None:
@@ -83,7 +84,7 @@ class Generators:
         return states
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
-        """Put back what `state_dict` gave."""
+        """Restore the result of `state_dict`."""
         for space, state in zip(self._spaces, states.get("spaces", ()), strict=False):
             space.np_random.bit_generator.state = state
         if "np_random" in states:
@@ -96,20 +97,21 @@ class Generators:
             self._minatar.last_action = states["minatar"][1]
 
     def fingerprint(self) -> str:
-        """Tells whether a replayed episode has left `np_random` where the first one did."""
+        """The state of `np_random` as text, to compare a replayed episode with the original."""
         return str(self.state_dict().get("np_random"))
 
 
 def is_repeatable(replay: Callable[[], object]) -> bool:
-    """Call `replay`, and tell whether it is free of the global generators, such as `np.random`.
+    """Call `replay`, and return whether it is independent of global generators like `np.random`.
 
-    What an episode drew from those cannot be drawn again, and need not have shown in a step yet.
-    An environment that seeds them itself leaves them in the same state a second time.
+    Numbers that an episode took from a global generator cannot be reproduced, and may not have
+    affected any observation yet, so comparing the steps is not enough. An environment that seeds
+    the global generators itself is repeatable: a second replay leaves them in the same state.
     """
 
     def states() -> bytes:
-        torchs = torch.get_rng_state().numpy().tobytes()
-        return pickle.dumps((np.random.get_state(legacy=False), random.getstate(), torchs))
+        torch_state = torch.get_rng_state().numpy().tobytes()
+        return pickle.dumps((np.random.get_state(legacy=False), random.getstate(), torch_state))
 
     before = states()
     replay()
@@ -120,18 +122,19 @@ def is_repeatable(replay: Callable[[], object]) -> bool:
 
 
 def _spaces_of(env: Any) -> Iterator[gym.Space[Any]]:
-    """The spaces that `env` and its wrappers hold, down to their parts.
+    """Yield the leaf spaces that `env` and its wrappers hold.
 
-    One that a class holds is shared, so each environment gets a copy with a generator of its own.
+    A space that is a class attribute is shared between environments, so each environment gets a
+    copy with its own generator.
     """
     for name in ("observation_space", "action_space"):
         if isinstance(shared := getattr(type(env), name, None), gym.Space):
             vars(env).setdefault(name, copy.deepcopy(shared))
-    waiting = [value for value in vars(env).values() if isinstance(value, gym.Space)]
-    while waiting:
-        space = waiting.pop()
+    stack = [value for value in vars(env).values() if isinstance(value, gym.Space)]
+    while stack:
+        space = stack.pop()
         if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-            waiting += space.values() if isinstance(space, gym.spaces.Dict) else space.spaces
+            stack += space.values() if isinstance(space, gym.spaces.Dict) else space.spaces
         elif isinstance(space.np_random, np.random.Generator):
             yield space
     if isinstance(env, gym.Wrapper):

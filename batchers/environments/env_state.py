@@ -1,8 +1,8 @@
-"""What an environment carries from one episode to the next, in a batcher's `state_dict`.
+"""The state that an environment keeps across episodes, as saved in a batcher's `state_dict`.
 
-That is the state of each *layer* (the environment itself, or a wrapper) that has `state_dict` and
-`load_state_dict`, the statistics of Gymnasium's normalising wrappers, and the attributes that
-`set_attr` has set.
+A *layer* is the environment itself or one of its wrappers. The state consists of every layer that
+has `state_dict` and `load_state_dict` methods, the statistics of Gymnasium's normalising wrappers,
+and the attributes that `set_attr` has set.
 """
 
 import collections
@@ -28,7 +28,8 @@ STATISTICS: dict[type, tuple[str, ...]] = {
     wrappers.vector.NormalizeObservation: ("obs_rms",),
 }
 
-_SMALL = 2**16  # bytes; a larger attribute is not copied at every reset, but taken as it was set
+# A larger attribute (in bytes) is not copied at every reset: the value that was set is used.
+_MAX_SNAPSHOT_BYTES = 2**16
 _NOT_STATE = {"spec", "_cached_spec", "_saved_kwargs", "metadata", "_metadata", "_np_random_seed"}
 
 State = dict[str, dict[str, Any]]  # "layers" by label, and "attributes" by name
@@ -39,7 +40,7 @@ class EnvState:
 
     Attributes:
         is_empty: whether there is nothing to save, as for most environments.
-        has_own: whether a layer has a `state_dict` method.
+        has_state_dict: whether any layer has a `state_dict` method.
         was_reset: whether an episode has begun. The simulator sets it.
     """
 
@@ -48,17 +49,21 @@ class EnvState:
         self._stateful: dict[str, Any] = {}
         counts = collections.Counter[str]()
         for layer in reversed(self._layers):
-            saved = layer if _has_methods(layer) else _Statistics.of(layer)
+            saved = layer if _has_state_methods(layer) else _Statistics.of(layer)
             if saved is not None:
                 counts[name := type(layer).__name__] += 1
                 self._stateful[name if counts[name] == 1 else f"{name} {counts[name]}"] = saved
-        self.is_empty, self.has_own = not self._stateful, any(map(_has_methods, self._layers))
+        self.is_empty, self.has_state_dict = (
+            not self._stateful,
+            any(map(_has_state_methods, self._layers)),
+        )
         self.was_reset = False
-        self.given: dict[str, bytes | None] = {}  # each attribute as it was last set, pickled
-        self._originals: dict[str, Any] = {}  # and before it was first set
+        # The pickled value that each attribute was last set to.
+        self.given: dict[str, bytes | None] = {}
+        self._originals: dict[str, Any] = {}  # each attribute's value before it was first set
 
     def set_attr(self, name: str, value: Any) -> None:
-        """Set an attribute to a copy of `value`, and save that attribute from now on."""
+        """Set an attribute to a copy of `value`, and include it in the saved state from now on."""
         holder = self.holder_of(name)
         originals = {name: getattr(holder, name)} if hasattr(holder, name) else {}
         setattr(holder, name, copy.deepcopy(value))
@@ -67,25 +72,26 @@ class EnvState:
         self.given[name], self.is_empty = _pickled(lambda: value), False
 
     def holder_of(self, name: str) -> Any:
-        """The layer that has this attribute, or that would get it."""
-        # Gymnasium starts from the outside. PettingZoo's wrappers pass on every attribute.
+        """The layer that has this attribute, or else the environment inside all wrappers."""
+        # Gymnasium searches from the outermost wrapper. PettingZoo's wrappers forward every
+        # attribute, so there we search from the innermost layer.
         layers = self._layers if isinstance(self._layers[0], gym.Env) else self._layers[::-1]
-        return next((layer for layer in layers if hasattr(layer, name)), layers[0])
+        return next((layer for layer in layers if hasattr(layer, name)), self._layers[-1])
 
     def snapshot(self) -> State:
-        """A quick copy of the state, for `encode_snapshot`. It leaves out what it cannot copy."""
+        """A fast copy of the state, for `encode_snapshot`. It omits what cannot be copied."""
         layers = {
             label: layer.state_dict() if type(layer) is _Statistics else _pickled(layer.state_dict)
             for label, layer in self._stateful.items()
         }
         attributes = {
-            name: given if len(given or b"") > _SMALL else self._pickled_attr(name)
+            name: given if len(given or b"") > _MAX_SNAPSHOT_BYTES else self._pickled_attr(name)
             for name, given in self.given.items()
         }
         return {"layers": layers, "attributes": attributes}
 
     def state_dict(self, problems: list[str]) -> State:
-        """The encoded state. What cannot be saved is left out, and named in `problems`."""
+        """The encoded state. Whatever cannot be saved is omitted, and reported in `problems`."""
         state: State = {"layers": dict.fromkeys(self._stateful), "attributes": {}}
         for label, layer in self._stateful.items():
             try:
@@ -93,9 +99,9 @@ class EnvState:
                     _kind(layer): encode(layer.state_dict(), f"{label}.state_dict()")
                 }
             except UnsavableError as error:
-                problems.append(unsavable(error))
+                problems.append(unsavable_message(error))
             except Exception as error:
-                if self.was_reset:  # before that, many an environment lacks its attributes
+                if self.was_reset:  # many environments lack their attributes before the first reset
                     problems.append(f"{label}.state_dict() raised {error!r}.")
         for name, given in self.given.items():
             where = f'the attribute "{name}", which set_attr has set,'
@@ -105,18 +111,18 @@ class EnvState:
                 # A property may have turned a plain value into an object, or have no getter.
                 plain = encode_snapshot({"attributes": {name: given}})["attributes"]
                 state["attributes"] |= plain
-                problems += [] if plain else [unsavable(error)]
+                problems += [] if plain else [unsavable_message(error)]
         return state
 
     def load_state_dict(self, state: State) -> None:
-        """Go back to an encoded state. A layer that has no entry in it stays as it is."""
+        """Restore an encoded state. A layer that has no entry in it is left unchanged."""
         for name in self.given.keys() - state["attributes"].keys():
             del self.given[name]
             if name in self._originals:
                 setattr(self.holder_of(name), name, self._originals.pop(name))
         for name, encoded in state["attributes"].items():
             value = decode(encoded)
-            # A property's setter may do more than store the value, so it is not called in vain.
+            # A property's setter may have side effects, so call it only if the value differs.
             if name not in self.given or self._pickled_attr(name) != _pickled(lambda v=value: v):  # type: ignore[misc]
                 self.set_attr(name, value)
         for label, encoded in state["layers"].items():
@@ -124,10 +130,10 @@ class EnvState:
                 self._stateful[label].load_state_dict(decode(*encoded.values()))
 
     def digest(self) -> str | None:
-        """A hash of every attribute of every layer, or `None` if one has no encoding."""
+        """A hash of every attribute of every layer, or `None` if one cannot be encoded."""
         file = io.BytesIO()
         pickler = pickle.Pickler(file, 5)
-        pickler.fast = True  # so that the bytes depend on the values, and not on their identities
+        pickler.fast = True  # no memo, so the bytes depend on values and not on object identity
         for layer in self._layers:
             for name, value in sorted(vars(layer).items()):
                 is_part = isinstance(value, gym.Env | gym.Space)
@@ -140,7 +146,7 @@ class EnvState:
         return hashlib.sha256(file.getbuffer()).hexdigest()
 
     def set_elapsed_steps(self, n_steps: int) -> None:
-        """Tell each `TimeLimit` how long the episode is."""
+        """Set the step counter of every `TimeLimit` wrapper."""
         for layer in self._layers:
             if isinstance(layer, wrappers.TimeLimit):
                 vars(layer)["_elapsed_steps"] = n_steps
@@ -149,8 +155,8 @@ class EnvState:
         return _pickled(lambda: getattr(self.holder_of(name), name))
 
 
-class Beginning:
-    """The state that an episode began from, and the attributes that were set while it ran."""
+class EpisodeStart:
+    """The state that an episode started from, and the attributes that were set while it ran."""
 
     def __init__(self, env: EnvState, resumable: bool) -> None:
         self._env, self._changes = env, list[tuple[int, State]]()
@@ -158,7 +164,7 @@ class Beginning:
         env.was_reset = True
 
     def note_set_attr(self, step: int, name: str) -> None:
-        """An attribute has been set after so many steps."""
+        """Record that the attribute `name` was set after `step` steps of the episode."""
         self._changes.append((step, {"attributes": {name: self._env.given[name]}}))
 
     def state_dict(self) -> dict[str, Any]:
@@ -171,7 +177,7 @@ class Beginning:
         return {"state": encode_snapshot(self._snapshot), "changes": changes}
 
     def repeat_changes(self, changes: list[tuple[int, str, Any]], step: int) -> None:
-        """In a replay, set the attributes that were set after so many steps."""
+        """During a replay, set the attributes that were originally set after `step` steps."""
         for when, name, value in changes:
             if when == step:
                 self._env.set_attr(name, decode(value))
@@ -179,7 +185,7 @@ class Beginning:
 
 
 def encode_snapshot(snapshot: State) -> State:
-    """What `EnvState.snapshot` gave, as `state_dict` would have, without what cannot be saved."""
+    """Encode an `EnvState.snapshot` in the format of `state_dict`, omitting unsavable values."""
 
     def encoded(part: str) -> Iterator[tuple[str, Any]]:
         for name, value in snapshot.get(part, {}).items():
@@ -192,12 +198,12 @@ def encode_snapshot(snapshot: State) -> State:
 
 
 def is_statistics(layer: dict[str, Any]) -> bool:
-    """Whether a layer's entry in a state is that of one of Gymnasium's normalising wrappers."""
+    """Whether a layer's entry in a saved state belongs to a Gymnasium normalising wrapper."""
     return "statistics" in layer
 
 
-def unsavable(error: Exception) -> str:
-    """The reason and the remedy for a value that has no encoding."""
+def unsavable_message(error: Exception) -> str:
+    """The message, with the fix, for a value that cannot be encoded."""
     return (
         f"{error}, which a checkpoint cannot hold. Use numbers, text, arrays, tensors and random "
         "generators, alone or in lists, tuples, sets and dicts."
@@ -205,7 +211,7 @@ def unsavable(error: Exception) -> str:
 
 
 def layers_of(env: Any) -> list[Any]:
-    """`env` and all that it wraps, from the outside in."""
+    """`env` and everything that it wraps, from the outermost wrapper inwards."""
     layers, core = [env], env.unwrapped
     while layers[-1] is not core:
         inner = vars(layers[-1]).get("env", vars(layers[-1]).get("aec_env", core))
@@ -214,7 +220,7 @@ def layers_of(env: Any) -> list[Any]:
 
 
 class _Statistics:
-    """Gives one of Gymnasium's normalising wrappers the two methods that it lacks."""
+    """Adds `state_dict` and `load_state_dict` to one of Gymnasium's normalising wrappers."""
 
     def __init__(self, wrapper: Any, names: tuple[str, ...]) -> None:
         self._wrapper, self._names = wrapper, names
@@ -240,13 +246,16 @@ def _kind(layer: Any) -> str:
     return "statistics" if type(layer) is _Statistics else "state_dict"
 
 
-def _has_methods(layer: Any) -> bool:
-    """The class is asked, since a wrapper may pass on the methods of what it wraps."""
+def _has_state_methods(layer: Any) -> bool:
+    """Check the layer's class, because a wrapper may forward the methods of what it wraps."""
     return all(hasattr(type(layer), name) for name in ("state_dict", "load_state_dict"))
 
 
 def _pickled(get: Callable[[], Any]) -> bytes | None:
-    """Pickling is the fastest deep copy. A failure must not stop a batcher that never saves."""
+    """Pickle `get()`, which is the fastest deep copy, or return `None` if that fails.
+
+    A failure must not stop a batcher whose state is never saved.
+    """
     try:
         return cloudpickle.dumps(get())  # type: ignore[no-any-return]
     except Exception:

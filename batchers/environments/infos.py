@@ -1,4 +1,4 @@
-"""The entries of an environment's info dict that `info_keys` asks for, as arrays."""
+"""Extracts the entries of an environment's info dict that `info_keys` asks for, as arrays."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,14 +10,14 @@ from ..data.schema import info_columns, info_names
 
 
 class Missing(NamedTuple):
-    """The required keys that a worker's info dicts have never held, and the keys that they have."""
+    """The required `keys` that a worker's info dicts have never held, and the `others` seen."""
 
     keys: set[str]
     others: set[str]
 
 
 class Infos:
-    """Learns each key's shape and dtype at the first reset, then copies its values.
+    """Infers each key's shape and dtype at the first reset, then copies its values.
 
     Attributes:
         keys: the names in the info dict, without a question mark.
@@ -32,15 +32,18 @@ class Infos:
         self._like: Arrays = {flag: np.zeros((), bool) for flag in self._flags.values()}
 
     def report(self) -> Missing | None:
-        """What has not come so far, for the batcher, which judges all its workers together."""
+        """The required keys not seen so far. The batcher combines the reports of all workers."""
         return self._missing if self._missing.keys else None
 
-    def adopt(self, observation: Arrays) -> None:
-        """Go on from a saved `observation`, `[n, ...]` per key, with its shapes and dtypes."""
+    def adopt_layout(self, observation: Arrays) -> None:
+        """Take the shapes and dtypes from a saved `observation`, `[n, ...]` per key."""
         self._like = {key: np.zeros_like(observation[key][0, ...]) for key in self.columns}
 
-    def settle(self, arrays: Arrays, n: int) -> Arrays:
-        """Give `arrays` each column `[n, ...]` in its present dtype, by default float32."""
+    def fill_columns(self, arrays: Arrays, n: int) -> Arrays:
+        """Make sure that `arrays` has every column `[n, ...]`, in its current dtype.
+
+        A key that has never been seen becomes a float32 scalar.
+        """
         for key in self.columns:
             if key not in self._like:
                 self._like[key] = np.zeros((), np.float32)
@@ -53,7 +56,7 @@ class Infos:
             holder, name = _holder(info, key)
             value = self._read(key, holder.get(name))
             if value is not None:
-                self._admit(key, value, value.shape)
+                self._check_and_widen(key, value, value.shape)
                 self._store(key, value, arrays, row, n)
         if self._missing.keys:
             self._missing.others.update(_paths(info))
@@ -61,7 +64,7 @@ class Infos:
     def read_batch(self, info: Mapping[str, Any], n: int) -> Arrays:
         """New arrays `[n, ...]` from a vector environment's info dict.
 
-        There, `info[k]` has n entries, and `info["_k"]`, if present, says which of them count.
+        There, `info[k]` has n entries, and `info["_k"]`, if present, marks the valid ones.
         """
         arrays: Arrays = {}
         for key in self.keys:
@@ -70,7 +73,7 @@ class Infos:
             if isinstance(values, np.ndarray) and values.dtype == object:  # lists, text or None
                 for row in np.arange(n)[given]:
                     if (value := self._read(key, values[row])) is not None:
-                        self._admit(key, value, value.shape)
+                        self._check_and_widen(key, value, value.shape)
                         self._store(key, value, arrays, row, n)
             elif (values := self._read(key, values)) is not None:
                 if values.shape[:1] != (n,):
@@ -78,13 +81,13 @@ class Infos:
                         f'info["{key}"] has shape {list(values.shape)}, but the vector environment '
                         f"has {n} environments. Give one value for each."
                     )
-                self._admit(key, values[given], values.shape[1:])
+                self._check_and_widen(key, values[given], values.shape[1:])
                 self._store(key, values[given], arrays, given, n)
         if self._missing.keys:
             self._missing.others.update(_paths(info))
-        return self.settle(arrays, n)
+        return self.fill_columns(arrays, n)
 
-    def _admit(self, key: str, values: Array, shape: tuple[int, ...]) -> None:
+    def _check_and_widen(self, key: str, values: Array, shape: tuple[int, ...]) -> None:
         """Check that `key` keeps its `shape`, and widen its dtype if `values` need that."""
         if key not in self._like:
             self._like[key] = np.zeros(shape, values.dtype)
@@ -112,7 +115,7 @@ class Infos:
         return arrays[key]
 
     def _read(self, key: str, value: Any) -> Array | None:
-        """`value` as an array, or `None` if it does not count as having come."""
+        """`value` as an array, or `None` if it counts as absent."""
         if value is None:
             return None
         try:
@@ -144,7 +147,7 @@ def _holder(info: Mapping[str, Any], key: str) -> tuple[Mapping[str, Any], str]:
 def _paths(info: Mapping[Any, Any]) -> Iterator[str]:
     """The keys of `info` that have a value, as `info_keys` would spell them."""
     for key, value in info.items():
-        if str(key).startswith("_") or key in ("final_obs", "final_info"):  # those of a VectorEnv
+        if str(key).startswith("_") or key in ("final_obs", "final_info"):  # added by a VectorEnv
             continue
         if isinstance(value, dict):
             yield from (f"{key}/{inner}" for inner in _paths(value))

@@ -1,4 +1,4 @@
-"""From an id, a function or `VectorEnvs` to checked environments, in any process."""
+"""Makes and checks environments from an id, a function or `VectorEnvs`, in any process."""
 
 from __future__ import annotations
 
@@ -34,14 +34,14 @@ OLD_GYM = (
 
 @dataclasses.dataclass(frozen=True)
 class VectorEnvs:
-    """Give this as a batcher's `env` to use a natively batched simulator.
+    """Pass this as a batcher's `env` to use a natively batched simulator.
 
     `VectorEnvs(lambda n: gymnasium.make_vec("CartPole-v1", n))`
 
     Args:
-        make: returns a `gymnasium.vector.VectorEnv` of n environments, in any autoreset mode.
-            Each worker calls it once, with its share of `n_envs`. If it has a parameter named
-            `seed`, that gets the worker's own seed, which the batcher's decides.
+        make: returns a `gymnasium.vector.VectorEnv` of n environments, in any autoreset mode. Each
+            worker calls it once, with its share of `n_envs`. If it has a parameter named `seed`, it
+            receives the worker's seed, which is derived from the batcher's.
     """
 
     __module__ = "batchers"
@@ -60,7 +60,7 @@ EnvSource = str | Callable[[], Env] | VectorEnvs
 
 
 def env_spaces(env: EnvSource) -> Spaces:
-    """One environment's observation space and action space (one player's), for an agent."""
+    """The observation and action spaces of one environment (or one player), to build an agent."""
     make = EnvMaker(env, None)
     if make.is_vector:
         with contextlib.closing(make.vector(1, seed=0)) as vector:
@@ -70,7 +70,7 @@ def env_spaces(env: EnvSource) -> Spaces:
 
 
 class EnvMaker:
-    """Makes one environment per call. Pickled, it brings the registry of ids along."""
+    """Makes one environment per call. When pickled, it includes Gymnasium's registry of ids."""
 
     def __init__(self, env: EnvSource, max_episode_steps: int | None) -> None:
         if isinstance(env, gym.Env | gym.vector.VectorEnv) or not (
@@ -88,7 +88,7 @@ class EnvMaker:
         self.takes_seed = isinstance(env, VectorEnvs) and _has_seed_parameter(env.make)
         self.max_episode_steps = max_episode_steps
         self._registry: dict[str, bytes] = {}
-        self._made: MutableMapping[int, object] = weakref.WeakValueDictionary()  # by their `id`
+        self._made: MutableMapping[int, object] = weakref.WeakValueDictionary()  # keyed by `id`
 
     def __call__(self) -> Env:
         env = self._with_registry(self._make)
@@ -96,14 +96,14 @@ class EnvMaker:
         return env
 
     def vector(self, n: int, seed: int) -> gym.vector.VectorEnv[Any, Any, Any]:
-        """The vector environment of `VectorEnvs`, with n members and without the time limit."""
+        """Make the vector environment of `VectorEnvs`, of size n and without the time limit."""
         keywords = {"seed": seed} if self.takes_seed else {}
         env = _checked_vector(self._with_registry(lambda: self.source.make(n, **keywords)), n)
         self._require_new(env.unwrapped)
         return env
 
     def _require_new(self, env: object) -> None:
-        """Workers in threads share this maker, so it also sees an object that two of them get."""
+        """Raise if `env` was returned before, even to another thread that shares this maker."""
         if id(env) in self._made:
             raise ValueError(
                 f"The env function returned the same object, {env}, more than once. "
@@ -112,15 +112,15 @@ class EnvMaker:
         self._made[id(env)] = env
 
     def _with_registry(self, make: Callable[[], T]) -> T:
-        if self._module:  # which may do more than register the id
-            with contextlib.suppress(ModuleNotFoundError):  # on another machine, its code was sent
+        if self._module:  # importing it may have effects beyond registering the id
+            with contextlib.suppress(ModuleNotFoundError):  # a remote worker was sent the code
                 importlib.import_module(self._module)
         try:
             return make()
         except gym.error.UnregisteredEnv:
             if not self._registry:
                 raise
-        # The function asks for an id that only the process that sent it had registered.
+        # The env function uses an id that was registered only in the caller's process.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*Overriding environment")
             while self._registry:
@@ -145,7 +145,7 @@ class EnvMaker:
     def _make(self) -> Env:
         limit = self.max_episode_steps
         if not callable(self.source):
-            # Gymnasium's checker looks at the first steps only, yet slows all. We check them all.
+            # Gymnasium's checker checks only the first steps but slows all. We check every step.
             spec = dataclasses.replace(self.source, order_enforce=False)  # we always reset first
             return _checked(gym.make(spec, limit, disable_env_checker=True))
         env = self.source()
@@ -157,7 +157,7 @@ class EnvMaker:
 
 
 def check_same_spaces(first: Spaces, other: Spaces) -> None:
-    """Refuse environments whose steps would not fit in one batch."""
+    """Raise if the steps of two environments would not fit in one batch."""
 
     def layout(space: gym.Space[Any]) -> dict[str, Any]:
         return {leaf.key: (leaf.shape, leaf.dtype) for leaf in leaves(space, "frame")}
@@ -190,9 +190,9 @@ def _find_spec(name: str) -> EnvSpec:
 
 
 def _portable(spec: EnvSpec, modules: Container[str] = ("__main__",)) -> EnvSpec:
-    """`spec` with the class in place of its name, if that is in one of `modules`.
+    """Replace the entry point's name with the class itself, if its module is one of `modules`.
 
-    A worker has another `__main__`, and on another machine it may lack any of the user's files.
+    A worker has a different `__main__`, and on another machine it may lack any of the user's files.
     """
     if isinstance(spec.entry_point, str) and spec.entry_point.partition(":")[0] in modules:
         creator: Any = load_env_creator(spec.entry_point)
@@ -208,7 +208,7 @@ def _checked(env: Any) -> Env:
         )
     if not isinstance(env, gym.Env):
         advice = OLD_GYM if hasattr(env, "step") else "Have it return a gymnasium.Env."
-        raise TypeError(f"The env function returned {env!r}, which is no gymnasium.Env. {advice}")
+        raise TypeError(f"The env function returned {env!r}, not a gymnasium.Env. {advice}")
     if (layer := accept_options(env)) is not None:
         raise TypeError(f"The reset of {layer} takes no seed or options. {OLD_GYM}")
     _check_spaces(env, "")
@@ -218,7 +218,7 @@ def _checked(env: Any) -> Env:
 def _checked_vector(env: Any, n: int) -> gym.vector.VectorEnv[Any, Any, Any]:
     if not isinstance(env, gym.vector.VectorEnv):
         raise TypeError(
-            f"The function of VectorEnvs returned {env!r}, which is no gymnasium.vector.VectorEnv. "
+            f"The function of VectorEnvs returned {env!r}, not a gymnasium.vector.VectorEnv. "
             "Return one, or give the batcher a function that makes a single environment."
         )
     try:

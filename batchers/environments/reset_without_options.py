@@ -1,4 +1,4 @@
-"""Lets an environment run whose `reset` takes a seed, but no options."""
+"""Supports environments whose `reset` takes a seed but no options."""
 
 import inspect
 from typing import Any
@@ -7,20 +7,20 @@ import gymnasium as gym
 
 
 def accept_options(env: gym.Env[Any, Any]) -> gym.Env[Any, Any] | None:
-    """Have every layer of `env` take `options=None`, which Gymnasium's wrappers pass on.
+    """Make every layer of `env` accept `options=None`, which Gymnasium's wrappers always pass.
 
-    Returns the layer that takes no seed either, if there is one.
+    Returns the layer whose `reset` takes no seed either, if there is one.
     """
-    reached = True
+    gets_seed = True
     while True:
         if not type(env).__module__.startswith("gymnasium.") and not _takes(env, options=None):
             if not _takes(env):
-                return env if reached else None
+                return env if gets_seed else None
             env.reset = _WithoutOptions(env)  # type: ignore[method-assign]
         if not isinstance(env, gym.Wrapper) or not isinstance(env.env, gym.Env):
             return None
-        # A wrapper of the user's may be the one that makes up for a missing seed.
-        reached = reached and type(env).__module__.startswith("gymnasium.")
+        # A user's wrapper may not pass the seed on, and then inner layers need not accept one.
+        gets_seed = gets_seed and type(env).__module__.startswith("gymnasium.")
         env = env.env
 
 

@@ -1,4 +1,4 @@
-"""What the step loop needs of a worker's environments, however they are stepped."""
+"""The interface between the rollout loop and a worker's environments."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -16,11 +16,14 @@ from .making import EnvMaker, Spaces
 from .spaces import leaves
 
 TOO_LONG = "an episode was too long for all its actions to be kept"
-_ONE = np.array(1)  # NumPy adds an array faster than it does a Python int
+_ONE = np.array(1)  # NumPy adds an array faster than a Python int
 
 
 class Record(Protocol):
-    """What a simulator reads and writes of the current step. `worker/record.py` explains each."""
+    """The current step, with one entry per running environment (see `worker/record.py`).
+
+    An *index* is a position in the record's arrays, and `envs[index]` is that environment's number.
+    """
 
     envs: list[int]
     observation: Arrays
@@ -36,7 +39,7 @@ class Record(Protocol):
     starting: bool
 
     def make_room(self, observed: Arrays) -> None: ...
-    def skip(self, places: Array) -> None: ...
+    def skip(self, indices: Array) -> None: ...
 
 
 class NotRestored(Exception):
@@ -44,45 +47,50 @@ class NotRestored(Exception):
 
 
 def diverged(env: Any) -> NotRestored:
-    """The error for a replay that did not repeat the saved episode."""
+    """The error for a replay that did not reproduce the saved episode."""
     return NotRestored(
-        f"the same random numbers and actions took {env} somewhere else. It has changed, or it "
-        "depends on more than its np_random and the episode's actions: have the environment or "
-        "wrapper that keeps such state save it with the methods state_dict and load_state_dict"
+        f"the same random numbers and actions took {env} somewhere else. Either it has changed, or "
+        "it depends on more than its np_random and the episode's actions. Give the environment or "
+        "wrapper that keeps such state the methods state_dict and load_state_dict"
     )
 
 
 class Simulator(ABC):
-    """n environments behind a batched interface. An episode starts when `reset` says so.
+    """n environments behind a batched interface. An episode starts only when `reset` is called.
 
-    Values are copied the moment an environment returns them, since many reuse their arrays.
+    Values are copied as soon as an environment returns them, since many reuse their arrays.
+
+    Once `open` has been called, `spaces` holds the observation and action spaces, `frames` the
+    leaves of the observation space, `actions` the action converter, and `schema` the columns of a
+    step.
     """
 
-    can_pause = True  # whether some environments can stand still while the others step
-    n_players = 0  # in each environment, if they are games of several
+    can_pause = True  # whether some environments can be left out while the others step
+    n_players = 0  # players per multi-agent game; 0 for single-agent environments
 
     def __init__(self, n: int, info_keys: Sequence[str]) -> None:
         self.n = n
         self.infos = Infos(info_keys)
         self.busy: int | None = None  # the environment being called, for error messages
-        self.states: list[EnvState] = []  # once open, one per environment that can be reached
-        self.options: dict[int, Arrays] = {}  # by environment: those of its last reset, if any
-        self.resumable = False  # whether to note how each episode began, so that it can be replayed
+        self.states: list[EnvState] = []  # once open, one per directly accessible environment
+        self.options: dict[int, Arrays] = {}  # by environment: the options of its last reset
+        # Whether to record how each episode started, so that it can be replayed.
+        self.resumable = False
         self.core: Any = None  # once open, one of the environments without its wrappers
 
     @abstractmethod
     def open(self, make: EnvMaker, entropy: Sequence[int]) -> None:
-        """Make the n environments. `entropy` is for a simulator that is seeded when it is made."""
+        """Make the n environments. `entropy` seeds those that take a seed when they are made."""
 
     @abstractmethod
     def begin(self, seed: int) -> None:
-        """Give up every running episode. `seed` is for a simulator that takes one for them all."""
+        """Abandon all running episodes. `seed` is used only by a vector environment."""
 
     @abstractmethod
-    def reset(self, record: Record, places: Array, seeds: Array | None, options: Arrays) -> None:
-        """Start episodes at these `places` of `record`, and write their first observations.
+    def reset(self, record: Record, indices: Array, seeds: Array | None, options: Arrays) -> None:
+        """Start episodes at these `indices` of `record`, and write their first observations.
 
-        `seeds` and `options` have one entry for each of `places`.
+        `seeds` and `options` have one entry for each of `indices`.
         """
 
     @abstractmethod
@@ -91,10 +99,10 @@ class Simulator(ABC):
 
     @abstractmethod
     def state_dict(self, record: Record, steps: list[Arrays] | None) -> dict[str, Any]:
-        """How to bring new environments to where the episodes of `record` are.
+        """Everything needed to bring new environments to the current step of `record`.
 
-        `steps` are those of each place's episode so far, as `worker/history.py` keeps them, or
-        `None` if some were forgotten.
+        `steps` holds the steps so far of the episode at each index, as `worker/history.py` keeps
+        them. It is `None` if some of them have been discarded.
         """
 
     @abstractmethod
@@ -103,33 +111,34 @@ class Simulator(ABC):
     ) -> list[Arrays] | None:
         """Bring the environments to the observations of `record`, or raise `NotRestored`.
 
-        `environments` is what `save_environments` gave. Returns the `steps` of `state_dict`.
+        `environments` is the result of `save_environments`. Returns the `steps` that `state_dict`
+        was given.
         """
 
     def save_environments(self) -> dict[str, Any]:
-        """What outlasts an episode (see `env_state.py`), and the `problems` in saving it."""
+        """The state that lasts across episodes (see `env_state.py`), and `problems` saving it."""
         problems: list[str] = []
-        members = [own.state_dict(problems) for own in self.states]
+        members = [env_state.state_dict(problems) for env_state in self.states]
         return {"members": members, "problems": problems}
 
     def load_environments(self, environments: dict[str, Any]) -> None:
-        """Go back to what `save_environments` gave."""
-        for env, own in enumerate(self.states):
+        """Restore the result of `save_environments`."""
+        for env, env_state in enumerate(self.states):
             self.busy = env
-            own.load_state_dict(environments["members"][env])
+            env_state.load_state_dict(environments["members"][env])
         self.busy = None
 
     @abstractmethod
     def call(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
-        """Each environment's attribute `name`, called if it can be, through any wrappers."""
+        """Get each environment's attribute `name` through any wrappers, and call it if callable."""
 
     @abstractmethod
     def set_attr(self, record: Record, name: str, values: list[Any]) -> None:
-        """Give each environment's attribute `name` its own of `values`."""
+        """Set each environment's attribute `name` to the corresponding entry of `values`."""
 
     @abstractmethod
     def close(self) -> None:
-        """Close every environment, even if some fail to."""
+        """Close every environment, even if some of them raise."""
 
     def _note_options(self, env: int, options: Arrays) -> None:
         if options:
@@ -137,7 +146,7 @@ class Simulator(ABC):
         else:
             self.options.pop(env, None)
 
-    def _describe(self, spaces: Spaces) -> None:
+    def _set_spaces(self, spaces: Spaces) -> None:
         self.spaces = spaces
         self.frames = leaves(spaces[0], "frame")
         self.actions = Actions(spaces[1])
@@ -147,20 +156,20 @@ class Simulator(ABC):
         self.schema = Schema(observed, outputs=(), clipped=self.actions.clipped)
         self._zero_at_start = ["reward", *(key for key, _, _ in actions)]
 
-    def _mark_start(self, record: Record, observation: Arrays, places: int | Array) -> None:
-        """Make `observation`, one of the record's two, an episode's first at these places."""
+    def _mark_start(self, record: Record, observation: Arrays, indices: int | Array) -> None:
+        """Mark these entries of `observation` (the current or the next) as episode starts."""
         for key in self._zero_at_start:
-            observation[key][places] = 0
-        observation["episode_start"][places] = record.starting = True
-        record.episode_return[places] = record.episode_length[places] = 0
+            observation[key][indices] = 0
+        observation["episode_start"][indices] = record.starting = True
+        record.episode_return[indices] = record.episode_length[indices] = 0
 
     def _count_step(self, record: Record) -> None:
         record.episode_return += record.next_observation["reward"]
         record.episode_length += _ONE
 
 
-def one_number(reward: Any) -> float:
-    """A reward as a float."""
+def scalar_reward(reward: Any) -> float:
+    """Convert a reward to a float. Raises unless it is a single number."""
     array = np.asarray(reward)
     if array.size != 1 or array.dtype.kind not in "biuf":
         raise ValueError(
@@ -170,8 +179,8 @@ def one_number(reward: Any) -> float:
     return float(array.item())
 
 
-def called(attribute: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """`attribute`, or what it returns for its own copy of the arguments, if it is callable."""
+def call_or_get(attribute: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Call `attribute` with a deep copy of the arguments, or return it if it is not callable."""
     if not callable(attribute):
         return attribute
     arguments, keywords = copy.deepcopy((arguments, keywords))

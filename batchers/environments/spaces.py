@@ -12,7 +12,7 @@ _FIXED_SHAPE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiB
 
 
 class Leaf(NamedTuple):
-    """A part of a space that is one array."""
+    """A part of a space that is a single array: anything but a `Dict` or a `Tuple`."""
 
     key: str
     path: tuple[Any, ...]  # the indices that lead to it in a value of the whole space
@@ -31,7 +31,7 @@ def flatten_space(space: spaces.Space[Any], name: str) -> dict[str, spaces.Space
 
 
 def leaves(space: spaces.Space[Any], name: str) -> list[Leaf]:
-    """The parts of `space` that are one array each."""
+    """The leaves of `space`, with keys that start with `name`."""
     found = list(_walk(space, name, ()))
     keys = [leaf.key for leaf in found]
     if not keys or len(set(keys)) < len(keys):
@@ -43,7 +43,7 @@ def leaves(space: spaces.Space[Any], name: str) -> list[Leaf]:
 
 
 def nest(space: spaces.Space[Any], values: Iterator[Any]) -> Any:
-    """One value of `space`, from the values of its leaves in order."""
+    """Build a value of `space` from the values of its leaves, in order."""
     if isinstance(space, spaces.Dict):
         return {key: nest(part, values) for key, part in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
@@ -52,16 +52,16 @@ def nest(space: spaces.Space[Any], values: Iterator[Any]) -> Any:
 
 
 def write_frame(frame: Any, parts: list[Leaf], arrays: Arrays, row: int | slice) -> None:
-    """Copy one observation into `row` of `arrays`, refusing what would not arrive intact."""
+    """Copy one observation into `row` of `arrays`. Raises if it does not match its space."""
     for key, path, _, shape, dtype in parts:
         value = frame
         try:
             for index in path:
                 value = value[index]
         except (LookupError, TypeError):
-            came = list(frame) if isinstance(frame, Mapping) else f"a {type(frame).__name__}"
+            got = list(frame) if isinstance(frame, Mapping) else f"a {type(frame).__name__}"
             raise ValueError(
-                f'The observation has no "{key}", which observation_space declares; it is {came}. '
+                f'The observation has no "{key}", which observation_space declares; it is {got}. '
                 "Return every part from every reset and step."
             ) from None
         if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
@@ -83,7 +83,8 @@ def _walk(space: spaces.Space[Any], key: str, path: tuple[Any, ...]) -> Iterator
         for index, part in parts:
             yield from _walk(part, f"{key}/{index}", (*path, index))
     elif isinstance(space, _FIXED_SHAPE):
-        # By name, it is NumPy's own object even after pickling: `single.py` compares with `is`.
+        # Looking the dtype up by name gives NumPy's singleton, even after unpickling. `single.py`
+        # compares dtypes with `is`.
         dtype = np.dtype(np.dtype(space.dtype).name)
         yield Leaf(key, path, space, tuple(map(int, space.shape or ())), dtype)
     else:

@@ -1,4 +1,4 @@
-"""The single environments inside a vector environment: reaching them, and saving their state."""
+"""Accesses the sub-environments of a vector environment, and saves their state."""
 
 import copy
 from typing import Any
@@ -8,15 +8,20 @@ from gymnasium.vector import AsyncVectorEnv
 
 from ..data.encoding import UnsavableError, decode, encode
 from .env_rng import Generators
-from .env_state import STATISTICS, EnvState, State, unsavable
+from .env_state import STATISTICS, EnvState, State, unsavable_message
 
 
-class Member(gym.Wrapper[Any, Any, Any, Any]):
-    """Within a `SyncVectorEnv`, which neither seeds spaces nor copies what a last step returned."""
+class SubEnvWrapper(gym.Wrapper[Any, Any, Any, Any]):
+    """Wraps each sub-environment of a `SyncVectorEnv`.
+
+    It seeds the spaces and copies the values of an episode's last step, neither of which
+    `SyncVectorEnv` does.
+    """
 
     def __init__(self, env: gym.Env[Any, Any], state: EnvState) -> None:
         super().__init__(env)
-        self.__generators, self.__state = Generators(env), state  # names that hide no attribute
+        # Mangled names cannot shadow an attribute of the wrapped environment.
+        self.__generators, self.__state = Generators(env), state
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         self.__generators.before_reset(seed)
@@ -30,29 +35,29 @@ class Member(gym.Wrapper[Any, Any, Any, Any]):
         return copy_arrays(frame), reward, terminated, truncated, copy_arrays(info)
 
 
-class RemoteMembers:
-    """The environments of any other vector environment, which only `call` and `set_attr` reach."""
+class RemoteSubEnvs:
+    """The sub-environments of any other vector environment, reached by `call` and `set_attr`."""
 
     def __init__(self, env: Any) -> None:
         self._env, self._core = env, env.unwrapped
-        self._given: dict[str, list[Any]] = {}  # by `set_attr`
+        self._given: dict[str, list[Any]] = {}  # the values passed to `set_attr`
         self._is_async = isinstance(self._core, AsyncVectorEnv)
 
     def call(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
-        """As `Simulator.call`."""
+        """Implements `Simulator.call`."""
         self._require_methods()
-        if not all(self._have(name)):  # an error would end an AsyncVectorEnv
+        if not all(self._have(name)):  # an exception would shut an AsyncVectorEnv down
             raise AttributeError(f'The environments of {self._env} have no attribute "{name}".')
         return list(self._core.call(name, *arguments, **keywords))
 
     def set_attr(self, name: str, values: list[Any]) -> None:
-        """As `Simulator.set_attr`."""
+        """Implements `Simulator.set_attr`."""
         self._require_methods()
         self._core.set_attr(name, [copy.deepcopy(value) for value in values])
         self._given[name] = values
 
     def state_dicts(self, problems: list[str]) -> list[State]:
-        """As `EnvState.state_dict`, for each. Normalising wrappers are saved as attributes."""
+        """One `EnvState.state_dict` per sub-environment, with statistics saved as attributes."""
         attributes = dict(self._given)
         if self._is_async:
             statistics = {name for names in STATISTICS.values() for name in names}
@@ -68,14 +73,14 @@ class RemoteMembers:
             try:
                 encoded = [encode(value, f'the attribute "{name}"') for value in values]
             except UnsavableError as error:
-                problems.append(unsavable(error))
+                problems.append(unsavable_message(error))
                 continue
             for state, value in zip(states, encoded, strict=True):
                 state["attributes"][name] = value
         return states
 
     def load_state_dicts(self, states: list[State]) -> None:
-        """Go back to what `state_dicts` gave."""
+        """Restore the result of `state_dicts`."""
         for name in states[0]["attributes"]:
             self.set_attr(name, [decode(state["attributes"][name]) for state in states])
 
@@ -97,7 +102,7 @@ class RemoteMembers:
 
 
 def copy_arrays(value: Any) -> Any:
-    """`value` with new dicts, lists and arrays. Other objects in an info dict may have no copy."""
+    """Copy the dicts, lists and arrays in `value`. Other objects may not support copying."""
     if isinstance(value, dict):
         return {key: copy_arrays(part) for key, part in value.items()}
     if type(value) in (list, tuple):

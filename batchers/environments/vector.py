@@ -8,26 +8,29 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from ..data.arrays import Array, Arrays
-from .autoreset import LostLives, Mode, autoreset_mode, resets_partly
+from .autoreset import LifeLossTracker, Mode, autoreset_mode, supports_reset_mask
 from .env_state import EnvState
 from .final_observations import OverwriteCheck
 from .making import EnvMaker
-from .simulator import NotRestored, Record, Simulator, called
+from .simulator import NotRestored, Record, Simulator, call_or_get
 from .spaces import write_frame
-from .sub_environments import Member, RemoteMembers
+from .sub_environments import RemoteSubEnvs, SubEnvWrapper
 
 
 class VectorSimulator(Simulator):
-    """Every environment is live at every step, and goes on to a new episode when one ends.
+    """Steps all sub-environments at every step. Each starts a new episode when its last one ends.
 
-    `step` gets each new episode's beginning from the `VectorEnv`, and `reset` only hands it over:
+    `step` obtains each new episode's first observation from the `VectorEnv` and stores it. `reset`
+    only copies it into the record. How it is obtained depends on the autoreset mode:
 
-    - `SAME_STEP` returns it at once, with the final observation in the info dict;
-    - `DISABLED`, and `NEXT_STEP` where that is safe, are reset with a `reset_mask`;
-    - otherwise it takes one more step, which is no transition, so the record skips it. The agent
-      acts on an earlier episode's beginning meanwhile, and the `VectorEnv` ignores that action.
+    - `SAME_STEP` returns it at once, with the final observation in the info dict.
+    - With `DISABLED`, and with `NEXT_STEP` where that is safe, we reset with a `reset_mask`.
+    - Otherwise the reset takes one more step, which is not a transition, so the record skips it. In
+      that step the agent sees the first observation of an earlier episode, and the `VectorEnv`
+      ignores its action.
 
-    After a lost life in a game that goes on, the final observation is also the next beginning.
+    If an Atari game continues after a lost life, the final observation of one episode is also the
+    first of the next.
     """
 
     can_pause = False
@@ -35,36 +38,37 @@ class VectorSimulator(Simulator):
     def __init__(self, n: int, info_keys: Sequence[str]) -> None:
         super().__init__(n, info_keys)
         self._env: Any = None
-        self._starts: Arrays = {}  # frames and info entries of each environment's next beginning
-        self._resetting: Array | None = None  # the places whose next step is only a reset, if any
-        self._lives: LostLives | None = None
+        # The first frames and info entries of each sub-environment's next episode.
+        self._starts: Arrays = {}
+        self._resetting: Array | None = None  # the indices whose next step is only a reset
+        self._lives: LifeLossTracker | None = None
         self._overwrites: OverwriteCheck | None = None
-        self._remote: RemoteMembers | None = None
+        self._remote: RemoteSubEnvs | None = None
 
     def open(self, make: EnvMaker, entropy: Sequence[int]) -> None:
         seed = int(np.random.SeedSequence([*entropy, 1]).generate_state(1)[0])
         self._env = make.vector(self.n, self._within_range(seed))
-        # EnvPool takes a seed only when it is made, and warns of any other.
+        # EnvPool takes a seed only when it is made, and warns if `reset` gets one.
         self.core = self._env.unwrapped
-        self._seeded_for_good = type(self.core).__module__.startswith("envpool")
-        if self._seeded_for_good and not make.takes_seed:
+        self._has_fixed_seed = type(self.core).__module__.startswith("envpool")
+        if self._has_fixed_seed and not make.takes_seed:
             raise ValueError(
                 "EnvPool ignores the seed of reset, so every worker would play the same episodes, "
                 "whatever the batcher's seed is. Give make a parameter named seed: "
                 "VectorEnvs(lambda n, seed: envpool.make_gymnasium(id, num_envs=n, seed=seed))."
             )
-        self._describe((self._env.single_observation_space, self._env.single_action_space))
+        self._set_spaces((self._env.single_observation_space, self._env.single_action_space))
         self._batched = [leaf._replace(shape=(self.n, *leaf.shape)) for leaf in self.frames]
-        self._mode, self._resets_partly = autoreset_mode(self._env), resets_partly(self._env)
+        self._mode, self._has_reset_mask = autoreset_mode(self._env), supports_reset_mask(self._env)
         if isinstance(self.core, SyncVectorEnv):
             self.states = [EnvState(env) for env in self.core.envs]
-            self.core.envs[:] = map(Member, self.core.envs, self.states)
+            self.core.envs[:] = map(SubEnvWrapper, self.core.envs, self.states)
         else:
-            self._remote = RemoteMembers(self._env)
+            self._remote = RemoteSubEnvs(self._env)
             self._overwrites = OverwriteCheck(self._env, self.frames, self.infos.keys)
         self._state = EnvState(self._env)
         self._limit = make.max_episode_steps
-        if self._limit is not None and not self._resets_partly:
+        if self._limit is not None and not self._has_reset_mask:
             raise ValueError(
                 f"max_episode_steps is {self._limit}, but {self._env} is not known to reset some "
                 "of its environments without the others, so it cannot cut one episode short. Set "
@@ -72,20 +76,19 @@ class VectorSimulator(Simulator):
             )
 
     def begin(self, seed: int) -> None:
-        given = None if self._seeded_for_good else self._within_range(seed)
+        given = None if self._has_fixed_seed else self._within_range(seed)
         frames, info = self._env.reset(seed=given)
         self._starts, self._resetting, self._state.was_reset = self._read(frames, info), None, True
-        has_members = isinstance(
-            self.core, SyncVectorEnv | AsyncVectorEnv
-        )  # which it always resets
-        if self._mode is not Mode.DISABLED and not has_members and LostLives.apply_to(info):
-            self._lives = LostLives(self._mode, info)
+        # Gymnasium's own vector environments reset after every termination, even a lost life.
+        always_resets = isinstance(self.core, SyncVectorEnv | AsyncVectorEnv)
+        if self._mode is not Mode.DISABLED and not always_resets and LifeLossTracker.is_ale(info):
+            self._lives = LifeLossTracker(self._mode, info)
 
-    def reset(self, record: Record, places: Array, seeds: Array | None, options: Arrays) -> None:
+    def reset(self, record: Record, indices: Array, seeds: Array | None, options: Arrays) -> None:
         if self.infos.keys:
-            record.make_room(self.infos.settle(self._starts, self.n))
-        _copy(self._starts, record.observation, places)
-        self._mark_start(record, record.observation, places)
+            record.make_room(self.infos.fill_columns(self._starts, self.n))
+        _copy(self._starts, record.observation, indices)
+        self._mark_start(record, record.observation, indices)
         if self._resetting is not None:
             record.skip(self._resetting)
 
@@ -111,30 +114,32 @@ class VectorSimulator(Simulator):
             record.skip(restarted)
             self._mark_start(record, after, restarted)
 
-        over = done = record.terminated | record.truncated  # `over`, as the `VectorEnv` sees it
+        # `env_done` is what the `VectorEnv` reported. `done` also includes our own time limit.
+        env_done = done = record.terminated | record.truncated
         if self._limit is not None:
             record.truncated |= record.episode_length >= self._limit
             done = record.terminated | record.truncated
         ended, self._resetting = done.nonzero()[0], None
         record.ended = ended if len(ended) else None
-        terminations = record.terminated & ~record.truncated if self._lives else over
-        going_on = self._lives.going_on(info, terminations) if self._lives else None
+        terminations = record.terminated & ~record.truncated if self._lives else env_done
+        continuing = self._lives.continuing(info, terminations) if self._lives else None
         if record.ended is None:
             return
-        if going_on is not None:
-            self._keep_as_starts(record, going_on.nonzero()[0])
-            done, over = done & ~going_on, over & ~going_on  # ALE writes no final_obs for them
+        if continuing is not None:
+            self._keep_as_starts(record, continuing.nonzero()[0])
+            # ALE gives no final_obs for the games that continue.
+            done, env_done = done & ~continuing, env_done & ~continuing
         if self._mode is Mode.SAME_STEP:
-            self._swap_in_finals(record, frames, info, over.nonzero()[0])
-            done = done & ~over
-        elif not self._resets_partly and done.any():
+            self._swap_in_finals(record, frames, info, env_done.nonzero()[0])
+            done = done & ~env_done
+        elif not self._has_reset_mask and done.any():
             self._resetting = done.nonzero()[0]
-        if self._resets_partly and done.any():
+        if self._has_reset_mask and done.any():
             frames, info = self._env.reset(options={"reset_mask": done.copy()})
             fresh = self._read(frames, info)
-            _copy(fresh, self.infos.settle(self._starts, self.n), done.nonzero()[0])
+            _copy(fresh, self.infos.fill_columns(self._starts, self.n), done.nonzero()[0])
             if self._lives is not None:
-                self._lives.note(info)
+                self._lives.update(info)
 
     def state_dict(self, record: Record, steps: list[Arrays] | None) -> dict[str, Any]:
         return {}
@@ -160,8 +165,8 @@ class VectorSimulator(Simulator):
     def call(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
         if self._remote is not None:
             return self._remote.call(name, arguments, keywords)
-        found = (member.env.get_wrapper_attr(name) for member in self.core.envs)
-        return [called(each, arguments, keywords) for each in found]
+        found = (sub_env.env.get_wrapper_attr(name) for sub_env in self.core.envs)
+        return [call_or_get(attribute, arguments, keywords) for attribute in found]
 
     def set_attr(self, record: Record, name: str, values: list[Any]) -> None:
         if self._remote is not None:
@@ -176,7 +181,7 @@ class VectorSimulator(Simulator):
                 env.close()
 
     def _within_range(self, seed: int) -> int:
-        """ALE and EnvPool add each environment's number to the seed, which must fit 31 bits."""
+        """ALE and EnvPool add a sub-environment's index to the seed. The sum must fit 31 bits."""
         return seed % (2**31 - self.n)
 
     def _read(self, frames: Any, info: Mapping[str, Any]) -> Arrays:
@@ -188,15 +193,15 @@ class VectorSimulator(Simulator):
     def _new_frames(self) -> Arrays:
         return {leaf.key: np.empty(leaf.shape, leaf.dtype) for leaf in self._batched}
 
-    def _keep_as_starts(self, record: Record, places: Array) -> None:
-        for key, starts in self.infos.settle(self._starts, self.n).items():
-            starts[places] = record.next_observation[key][places]
+    def _keep_as_starts(self, record: Record, indices: Array) -> None:
+        for key, starts in self.infos.fill_columns(self._starts, self.n).items():
+            starts[indices] = record.next_observation[key][indices]
 
     def _swap_in_finals(
-        self, record: Record, frames: Any, info: Mapping[str, Any], places: Array
+        self, record: Record, frames: Any, info: Mapping[str, Any], indices: Array
     ) -> None:
-        """`SAME_STEP` has put new beginnings at these places. Save them, and put the ends there."""
-        if not len(places):
+        """Store the first observations that `SAME_STEP` put at `indices`; write the final ones."""
+        if not len(indices):
             return
         for name in ("final_obs", "final_info") if self.infos.keys else ("final_obs",):
             if name not in info:
@@ -204,19 +209,19 @@ class VectorSimulator(Simulator):
                     f'An episode of {self._env} ended under SAME_STEP without info["{name}"], so '
                     "what its last step produced is lost. Make it with autoreset_mode=NEXT_STEP."
                 )
-        self._keep_as_starts(record, places)
+        self._keep_as_starts(record, indices)
         finals, ends = info["final_obs"], self._new_frames()
-        if isinstance(finals, np.ndarray) and finals.dtype == object:  # Gymnasium's, one by one
-            for place in places.tolist():
-                write_frame(finals[place], self.frames, ends, place)
-        else:  # ALE's, as a batch
+        if isinstance(finals, np.ndarray) and finals.dtype == object:  # Gymnasium: one object each
+            for index in indices.tolist():
+                write_frame(finals[index], self.frames, ends, index)
+        else:  # ALE: one batched array
             write_frame(finals, self._batched, ends, slice(None))
         if self.infos.keys:
             ends |= self.infos.read_batch(info["final_info"], self.n)
             record.make_room(ends)
         if self._overwrites is not None:
-            self._overwrites.at_end(finals, ends, record, places, frames)
-        _copy(ends, record.next_observation, places)
+            self._overwrites.at_end(finals, ends, record, indices, frames)
+        _copy(ends, record.next_observation, indices)
 
     def _column(self, name: str, values: Any) -> Array:
         array = np.asarray(values)
@@ -228,6 +233,6 @@ class VectorSimulator(Simulator):
         return array
 
 
-def _copy(source: Arrays, target: Arrays, places: Array | slice) -> None:
+def _copy(source: Arrays, target: Arrays, indices: Array | slice) -> None:
     for key, values in source.items():
-        target[key][places] = values[places]
+        target[key][indices] = values[indices]

@@ -47,7 +47,7 @@ def stored_images(buffer):
     st.integers(0, 99), st.integers(1, 6), st.sampled_from(["reset", "zero"]),
     st.sampled_from([1, 4, 30]), st.integers(1, 60), st.booleans(),
 )  # fmt: skip
-def test_samples_are_as_without_it(seed, n, padding, length, capacity, channels_last):
+def test_samples_equal_those_of_a_plain_buffer(seed, n, padding, length, capacity, channels_last):
     def new(frame_stack):
         return ReplayBuffer(capacity, alpha=0.5, seed=seed, frame_stack=frame_stack)
 
@@ -97,7 +97,7 @@ def test_images_that_recur_do_not_keep_old_blocks_alive(monkeypatch):
     assert stored_images(buffer) <= 600
 
 
-def test_images_whose_hashes_collide_are_told_apart(monkeypatch):
+def test_images_whose_hashes_collide_are_distinguished(monkeypatch):
     monkeypatch.setattr(stacks, "hash", lambda _: 0, raising=False)
     plain, buffer = ReplayBuffer(50, seed=0), ReplayBuffer(50, seed=0, frame_stack=4)
     for items in transitions(5):
@@ -105,9 +105,9 @@ def test_images_whose_hashes_collide_are_told_apart(monkeypatch):
     assert plain.sample(50) == buffer.sample(50)
 
 
-def test_frames_that_are_no_stack_are_refused_and_nothing_is_stored():
+def test_unstacked_frames_raise_and_nothing_is_stored():
     buffer = ReplayBuffer(99, frame_stack=4)
-    with pytest.raises(ValueError, match=r'"frame" is no stack.*FrameStackObservation'):
+    with pytest.raises(ValueError, match=r'"frame" is not a stack.*FrameStackObservation'):
         buffer.add(*transitions(1, seed=6, make=lambda: Noise(shape=(4, 6, 6))))
     with pytest.raises(ValueError, match=r"frame_stack is 4.*\[3, 6, 6\]"):
         buffer.add(*transitions(1, make=lambda: Noise(shape=(3, 6, 6))))
@@ -127,11 +127,11 @@ def test_the_stored_sample_opens():
 
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_dqn_finds_the_stack_resumes_exactly_and_notices_a_damaged_image(tmp_path, recurrent):
-    own = {"wrappers": [["gymnasium.wrappers:FrameStackObservation", {"stack_size": 4}]]}
-    own |= {"steps": 192, "updates_per_step": 0.05, "recurrent": recurrent}
+    options = {"wrappers": [["gymnasium.wrappers:FrameStackObservation", {"stack_size": 4}]]}
+    options |= {"steps": 192, "updates_per_step": 0.05, "recurrent": recurrent}
     with pytest.raises(KeyboardInterrupt):
-        train("dqn", Noise, interrupt_at(96), logdir=tmp_path / "a", **own)
-    assert_same_run(resume(tmp_path / "a"), train("dqn", Noise, logdir=tmp_path / "b", **own))
+        train("dqn", Noise, interrupt_at(96), logdir=tmp_path / "a", **options)
+    assert_same_run(resume(tmp_path / "a"), train("dqn", Noise, logdir=tmp_path / "b", **options))
     images = saved(tmp_path / "a")["buffer"]["stacks"]["frame"]["blocks"][0]
     data = bytearray((tmp_path / "a/last.pt").read_bytes())
     data[data.index(images[:9].numpy().tobytes())] ^= 1
@@ -141,9 +141,9 @@ def test_dqn_finds_the_stack_resumes_exactly_and_notices_a_damaged_image(tmp_pat
 
 
 def test_large_checkpoints_are_spaced_out_and_evaluations_are_not(tmp_path, monkeypatch):
-    monkeypatch.setattr("batchers.agents.runs.saving._LARGE", 0)
-    monkeypatch.setattr("batchers.agents.runs.saving._REST", 1e9)
+    monkeypatch.setattr("batchers.agents.runs.saver._LARGE", 0)
+    monkeypatch.setattr("batchers.agents.runs.saver._PAUSE", 1e9)
     seen = []
-    own = {"steps": 144, "eval_every": 48, "eval_episodes": 1, "logdir": tmp_path}
-    train("dqn", Counter, lambda *_: seen.append(saved(tmp_path)["step"]), **own)
+    options = {"steps": 144, "eval_every": 48, "eval_episodes": 1, "logdir": tmp_path}
+    train("dqn", Counter, lambda *_: seen.append(saved(tmp_path)["step"]), **options)
     assert set(seen) == {0, 144} and (tmp_path / "metrics.csv").read_text().count("eval/ret") == 4

@@ -63,7 +63,7 @@ def test_each_start_comes_once_however_the_stream_is_cut(endings, n, cuts):
 
 
 @pytest.mark.parametrize("autoreset", [True, False])
-def test_rows_go_on_from_their_own_environment(autoreset):
+def test_rows_continue_their_own_environment(autoreset):
     lengths = [1, 7, 2, 5]
     with SegmentBatcher(Does(), Counter, n_envs=4, n_timesteps=2, autoreset=autoreset) as batcher:
         batcher.reset({"length": lengths}, {"length": lengths})
@@ -80,7 +80,7 @@ def test_rows_go_on_from_their_own_environment(autoreset):
     assert starts == rows(DictTensor.cat([b.valid_steps() for b in batches]), "length", "frame")
 
 
-def test_whole_episodes_leave_nothing_waiting():
+def test_whole_episodes_leave_nothing_pending():
     n_step = NStep(4, 0.9)
     with EpisodeBatcher(Does(), Counter, n_workers=0) as batcher:
         assert n_step.push(batcher.collect(3, env_info={"length": [1, 6, 4]})).n_elems() == 11

@@ -20,14 +20,14 @@ def holding(priorities, capacity=None, alpha=0.5):
     return buffer
 
 
-def shares(buffer, n=20_000):
+def frequencies(buffer, n=20_000):
     return buffer.sample(n)["x"].bincount() / n
 
 
 @pytest.mark.parametrize("capacity", [4, 5, 33, 1100])
 def test_priorities_by_hand(capacity):
     buffer = holding([1, -2, 3, 4], capacity)
-    close(shares(buffer), [0.1627, 0.2301, 0.2818, 0.3254], 2e-4)  # strata make it this exact
+    close(frequencies(buffer), [0.1627, 0.2301, 0.2818, 0.3254], 2e-4)  # sampling is stratified
     sample = buffer.sample(50, beta=0.4)
     close(sample["weight"], torch.tensor([1, 0.8706, 0.8027, 0.7579])[sample["x"]], 1e-4)
 
@@ -39,7 +39,7 @@ def test_at_beta_1_the_weights_undo_the_priorities():
 
 def test_alpha_0_is_uniform_with_weights_of_1():
     buffer = holding([1, 2, 3, 400], capacity=9, alpha=0)
-    close(shares(buffer), [0.25] * 4, 0.01)
+    close(frequencies(buffer), [0.25] * 4, 0.01)
     assert buffer.sample(9, beta=0.7)["weight"].tolist() == [1] * 9
 
 
@@ -47,14 +47,14 @@ def test_a_new_item_gets_the_largest_priority_so_far():
     buffer = holding([1, 6], capacity=3, alpha=1)
     buffer.update_priorities(torch.tensor([1]), torch.tensor([3.0]))
     buffer.add({"x": torch.tensor([2])})
-    close(shares(buffer), [0.1, 0.3, 0.6], 2e-4)
+    close(frequencies(buffer), [0.1, 0.3, 0.6], 2e-4)
 
 
-def test_a_late_update_does_not_reach_the_item_that_took_the_place():
+def test_updating_an_overwritten_item_does_not_affect_its_replacement():
     buffer = holding([1, 1], alpha=1)
     buffer.add({"x": torch.tensor([2])})
     buffer.update_priorities(torch.tensor([0, 1]), torch.tensor([1000.0, 3]))
-    close(shares(buffer), [0, 0.75, 0.25], 2e-4)
+    close(frequencies(buffer), [0, 0.75, 0.25], 2e-4)
 
 
 @given(st.integers(1, 70), st.lists(st.integers(0, 90), max_size=5), st.sampled_from([0, 0.6]))
@@ -71,7 +71,7 @@ def test_it_holds_exactly_the_newest_items(capacity, sizes, alpha):
 def test_the_tree_never_finds_an_empty_leaf(masses, spare):
     tree = SumTree(len(masses) + spare)
     tree.set(np.arange(len(masses)), np.array(masses))
-    assert tree.total == pytest.approx(math.fsum(masses)) and tree.least == min(masses)
+    assert tree.total == pytest.approx(math.fsum(masses)) and tree.minimum == min(masses)
     assert tree.find(np.array([0, 1, 1 + 1e-9]) * tree.total).max() < len(masses)
 
 
@@ -93,7 +93,7 @@ def test_bytes_stay_bytes_and_items_are_copies():
 
 @pytest.mark.parametrize("alpha", [0, 0.5])
 @pytest.mark.parametrize("capacity", [3, 50])
-def test_a_restored_buffer_goes_on_the_same_way(alpha, capacity):
+def test_a_restored_buffer_gives_the_same_samples(alpha, capacity):
     file, before = io.BytesIO(), torch.get_rng_state()
     buffer, copy = holding([1, 2, 3, 9, 4], capacity, alpha), ReplayBuffer(capacity, alpha=alpha)
     torch.save(buffer.state_dict(), file)
@@ -105,7 +105,7 @@ def test_a_restored_buffer_goes_on_the_same_way(alpha, capacity):
 
 
 @given(st.integers(1, 9), st.integers(0, 9), st.integers(1, 30), st.integers(0, 30))
-def test_a_larger_buffer_goes_on_from_a_smaller_one(capacity, extra, before, after):
+def test_a_larger_buffer_loads_the_state_of_a_smaller_one(capacity, extra, before, after):
     """Item i has the priority i + 1, which its weight shows."""
     smaller = holding(range(1, before + 1), capacity, alpha=1)
     buffer, copy = (ReplayBuffer(capacity + extra, alpha=1) for _ in range(2))
@@ -124,14 +124,14 @@ def test_a_larger_buffer_goes_on_from_a_smaller_one(capacity, extra, before, aft
 def test_a_buffer_of_format_3_opens():
     buffer = ReplayBuffer(6, alpha=0.5)
     buffer.load_state_dict(torch.load(ROOT / "tests/samples/buffer-v3.pt", weights_only=True))
-    close(shares(buffer), [0, 0.1627, 0.2301, 0.2818, 0.3254], 2e-4)
+    close(frequencies(buffer), [0, 0.1627, 0.2301, 0.2818, 0.3254], 2e-4)
     assert (sample := buffer.sample(9))["index"].equal(sample["x"])
 
 
 def test_a_buffer_of_format_1_opens():
     buffer = ReplayBuffer(5, alpha=0.5)
     buffer.load_state_dict(torch.load(ROOT / "tests/samples/buffer-v1.pt", weights_only=True))
-    close(shares(buffer), [0.1627, 0.2301, 0.2818, 0.3254], 2e-4)
+    close(frequencies(buffer), [0.1627, 0.2301, 0.2818, 0.3254], 2e-4)
 
 
 @pytest.mark.parametrize(
@@ -155,4 +155,4 @@ def test_bad_input_is_refused_and_changes_nothing(call, message):
     buffer = holding([1, 9])
     with pytest.raises((ValueError, TypeError, RuntimeError, MemoryError), match=message):
         call(buffer)
-    close(shares(buffer), [0.25, 0.75], 2e-4)
+    close(frequencies(buffer), [0.25, 0.75], 2e-4)

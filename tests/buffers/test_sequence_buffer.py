@@ -45,7 +45,7 @@ def test_rows_are_drawn_by_priority():
     assert rows.info["weight"][[0, -1]].tolist() == pytest.approx([1, 1 / 3], abs=1e-5)
 
 
-def test_a_saved_buffer_goes_on_with_the_same_samples():
+def test_a_restored_buffer_gives_the_same_samples():
     first, file = prioritized(), io.BytesIO()
     torch.save(first.state_dict(), file)
     expected = first.sample(9)
@@ -90,7 +90,7 @@ def test_rows_share_the_images_of_stacked_frames_and_samples_stay_the_same(monke
             plain.add(rows), buffer.add(rows)
             assert not len(plain) or plain.sample(9) == buffer.sample(9)
         assert 200 < stored_images(buffer) < 500  # for 30 * 16 steps that show 8 images each
-        buffer.load_state_dict(plain.state_dict())  # whose stacks are whole, and stay so
+        buffer.load_state_dict(plain.state_dict())  # not deduplicated, and it stays that way
         plain.add(rows), buffer.add(rows)
         assert plain.sample(9) == buffer.sample(9)
 

@@ -1,4 +1,4 @@
-"""Environments as people write them, and seeds that must reach all of them."""
+"""Environments with the quirks of real user code, and seeding that must cover all of them."""
 
 import multiprocessing
 import os
@@ -114,7 +114,7 @@ def test_a_reused_array_keeps_its_final_observation_under_same_step():
 @linux
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize(("env", "what"), [(Reuses, "observation"), (ReusesInfo, "info")])
-def test_where_it_cannot_be_kept_that_is_refused(env, what):
+def test_a_reused_array_raises_in_an_async_vector_env(env, what):
     with pytest.raises(ValueError, match=f"reuse the memory of their {what}.*return copies"):
         collect(same_step(AsyncVectorEnv, env), info_keys=["t"] * (what == "info"))
 

@@ -101,7 +101,7 @@ def test_an_info_key_may_come_at_any_one_moment_of_an_episode(kind):
 
 
 @every_simulator
-def test_an_optional_info_key_says_where_it_came(kind):
+def test_an_optional_info_key_has_a_presence_flag(kind):
     def info(self):
         return {"text": "hi"} | ({"bonus": self.t % 3} if self.episode == 2 else {})
 

@@ -1,4 +1,4 @@
-"""`VectorEnvs` against the plain loop of `reference.py`, on real simulators, and its refusals."""
+"""Compares `VectorEnvs` with the plain loop of `reference.py`; also real simulators and errors."""
 
 import itertools
 
@@ -103,7 +103,7 @@ def test_episodes_are_the_first_that_start_however_long_they_take(mode, kind):
     with EpisodeBatcher(agent, vector(Short, mode, kind), n_envs=3, **SETTINGS) as batcher:
         for n in (11, 2, 3):
             batch, players, rows = batcher.collect(n, {"skill": range(n)}), {}, []
-            for i, seed in enumerate(batch["seed"][:, 0].tolist()):  # which names the environment
+            for i, seed in enumerate(batch["seed"][:, 0].tolist()):  # one seed per environment
                 first = seed not in players
                 player = players.setdefault(seed, Player(Short()))
                 player.reset(seed if first else None, None)
@@ -244,8 +244,8 @@ def test_atari_plays_on_after_a_lost_life(mode, wrap):
             return wrap(env) if wrap else env
 
         fires = Does(lambda *_: {"action": torch.tensor([1])})
-        own = {"n_envs": 1, "n_timesteps": 130, "n_workers": 0, "seed": 0}
-        with SegmentBatcher(fires, VectorEnvs(make), **own) as batcher:
+        options = {"n_envs": 1, "n_timesteps": 130, "n_workers": 0, "seed": 0}
+        with SegmentBatcher(fires, VectorEnvs(make), **options) as batcher:
             return batcher.collect().valid_steps()
 
     games, lives = play(), play(life_loss_info=True)
@@ -258,14 +258,14 @@ def test_atari_that_starts_a_new_game_after_a_lost_life_stores_no_reset_step():
     ale = pytest.importorskip("ale_py", "0.12.1")
     env = VectorEnvs(lambda n: ale.AtariVectorEnv("breakout", n, num_threads=1, episodic_life=True))
     fires = Does(lambda *_: {"action": torch.tensor([1])})
-    own = {"n_envs": 1, "n_timesteps": 70, "n_workers": 0, "info_keys": ["lives"]}
-    with SegmentBatcher(fires, env, **own) as batcher:
+    options = {"n_envs": 1, "n_timesteps": 70, "n_workers": 0, "info_keys": ["lives"]}
+    with SegmentBatcher(fires, env, **options) as batcher:
         steps = batcher.collect().valid_steps()
     assert (steps["lives"] == 5).all() and steps["_terminated"].equal(steps["_lives"] == 4)
     assert steps["_done"].sum() == 3 and steps["episode_start"][1:].equal(steps["_done"][:-1])
 
 
-def test_seeds_and_options_are_refused_and_the_batcher_goes_on():
+def test_seeds_and_options_raise_and_the_batcher_stays_usable():
     with (
         EpisodeBatcher(Does(), NATIVE, n_envs=2, n_workers=0) as episodes,
         SegmentBatcher(Does(), NATIVE, n_envs=2, n_timesteps=2, n_workers=0) as segments,
@@ -298,7 +298,7 @@ def stepping(frames=(2, 4), rewards=(2,), info=None):
     ("env", "settings", "message"),
     [
         (NATIVE, {"max_episode_steps": 9}, "max_episode_steps is 9.*cannot cut one episode short"),
-        (VectorEnvs(lambda n: Counter()), {}, "no gymnasium.vector.VectorEnv"),
+        (VectorEnvs(lambda n: Counter()), {}, "not a gymnasium.vector.VectorEnv"),
         (VectorEnvs(lambda n: NATIVE.make(3)), {}, "asked for 2 environments.*has 3"),
         (native(metadata={}), {}, "autoreset_mode.*is None"),
         (native(single_action_space=spaces.Text(2)), {}, '"action" is a Text'),
