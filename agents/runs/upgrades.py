@@ -35,12 +35,11 @@ class Conventions(NamedTuple):
 def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
     """The contents of a checkpoint of any format, with the keys of the newest."""
     version = saved["format_version"]
-    if version < 3:
-        saved = {"agent_class": "ActorCritic", "n_new": 0, "other_ranks": [], **saved}
-        saved |= {"n_step": {}, "running_sums": []}
-        if "learner" in saved:
-            saved["networks"] = saved.pop("learner")  # those of dpo
+    if version < 3 and "learner" in saved:
+        saved["networks"] = saved.pop("learner")  # those of dpo
     if version < 4:
+        saved = {"agent_class": "ActorCritic", "n_new": 0, "other_ranks": [], **saved}
+        saved = {"n_step": {}, "running_sums": [], **saved}
         for weights in (part for part in saved.values() if isinstance(part, dict)):
             _complete_normalizers(weights)
         first_format = 2 if saved.pop("first_encoders", True) else 3
@@ -48,7 +47,7 @@ def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
         saved |= {"learner_attributes": {}, "network_attributes": {}}
         # Any algorithm's name may have stood for an edited copy of it.
         saved.get("settings", {}).pop("algorithm", None)
-        for rank in (saved, *saved.get("other_ranks", ())):
+        for rank in (saved, *saved["other_ranks"]):
             rank["random"] = {"torch": rank["random"]} if "random" in rank else {}
             rank["callbacks"] = []
         saved.get("metrics", {})["recent_successes"] = []
