@@ -1,11 +1,11 @@
 """The course: its notebooks, their exercise checks, and helpers that draw and show progress."""
 
+from .animation import watch
 from .checks import EXERCISES, CheckFailed, check
 from .curves import LearningCurve
 from .diagrams import diagram
 from .grids import plot_grid
 from .plots import panels, plot_curves, plot_rows
-from .watching import watch
 
 __all__ = [
     "EXERCISES",

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from .handout import copy_course
-from .installing import installer
+from .install_cell import installer
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -13,7 +13,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         prog="python -m batchers.tutorials",
         description="Copy the lessons into a folder. A file that is already there is left alone.",
     )
-    parser.add_argument("folder", type=Path, metavar="DIR", help="is made if it does not exist")
+    parser.add_argument(
+        "folder", type=Path, metavar="DIR", help="the destination, created if missing"
+    )
     parser.add_argument(
         "--exercises", action="store_true", help="leave out the solutions and the outputs"
     )

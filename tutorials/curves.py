@@ -1,4 +1,4 @@
-"""The record of a training run, which shows its progress as it grows."""
+"""A learning curve that shows a progress bar during training."""
 
 import math
 import statistics
@@ -15,7 +15,7 @@ class LearningCurve:
     Attributes:
         steps: the environment steps so far.
         returns: the return of every episode that has finished.
-        ends: for each of them, what `steps` was after its batch.
+        ends: for each of those episodes, the value of `steps` after the batch in which it ended.
     """
 
     def __init__(self, label: str, total_steps: int) -> None:
@@ -31,7 +31,7 @@ class LearningCurve:
 
     @property
     def remaining(self) -> float:
-        """The share of the run that is left: 1 at the start, and 0 at the end."""
+        """The fraction of the run that is left: 1 at the start, and 0 at the end."""
         return max(1 - self.steps / self.total_steps, 0.0)
 
     @property

@@ -1,4 +1,4 @@
-"""Draws a world of square cells, with its values, its policy and paths through it."""
+"""Draws a gridworld, with its values, its policy and paths through it."""
 
 from collections.abc import Sequence
 
@@ -43,10 +43,12 @@ def plot_grid(
 
     for state, letter in enumerate("".join(layout)):
         y, x = divmod(state, width)
-        fill, ink = FILLS.get(letter, "none"), "white" if letter in FILLS else "black"
+        fill, text_colour = FILLS.get(letter, "none"), "white" if letter in FILLS else "black"
         ax.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=fill, edgecolor="0.7", lw=0.6))
         if letter in FILLS or letter == "S":
-            ax.text(x - 0.44, y - 0.42, letter, color=ink, va="top", fontsize=8, weight="bold")
+            ax.text(
+                x - 0.44, y - 0.42, letter, color=text_colour, va="top", fontsize=8, weight="bold"
+            )
         lines = []
         if actions is not None and letter not in FILLS:
             lines.append(ARROWS[np.asarray(actions)[state]])
@@ -54,7 +56,7 @@ def plot_grid(
             lines.append(f"{shades[state]:.2f}")
         if values is None and not paths:
             lines.append(str(state))
-        ax.text(x, y, "\n".join(lines), color=ink, ha="center", va="center", fontsize=9)
+        ax.text(x, y, "\n".join(lines), color=text_colour, ha="center", va="center", fontsize=9)
 
     for index, path in enumerate(paths):
         shift = 0.5 * (index + 0.5) / len(paths) - 0.25  # so that equal paths lie side by side

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
-from .installing import Installer
+from .install_cell import Installer
 
 Outcome = Literal["copied", "unchanged", "kept"]
 
@@ -22,16 +22,16 @@ def lessons() -> list[Path]:
 
 
 def number_of(lesson: Path) -> str:
-    """What a lesson's file and its exercises' names begin with: "A", "04" or "H1"."""
+    """The prefix of a lesson's file name and of its exercises' names: "A", "04" or "H1"."""
     return lesson.name.partition("_")[0]
 
 
 def copy_course(
     folder: Path, *, exercises: bool = False, install: Installer | None = None
 ) -> dict[str, Outcome]:
-    """Put the index, the glossary and the lessons in `folder`, and say what became of each file.
+    """Copy the index, the glossary and the lessons to `folder`, and return each file's outcome.
 
-    Nothing is ever overwritten: a file that differs from the course's is somebody's work.
+    Nothing is ever overwritten, because a file that differs from the course's is somebody's work.
     """
     files = {Path(name): (COURSE / name).read_bytes() for name in ("README.md", "GLOSSARY.md")}
     for lesson in lessons():
@@ -56,7 +56,7 @@ def without_solutions(source: str) -> str:
             if not inside:
                 kept.append(line)
         elif inside == (marker["edge"] == "BEGIN"):
-            raise ValueError(f"{line.strip()!r} is out of turn. Pair the markers in:\n{source}")
+            raise ValueError(f"{line.strip()!r} is unmatched. Pair the markers in:\n{source}")
         else:
             inside = not inside
             if inside:
@@ -86,6 +86,6 @@ def _write_new(path: Path, content: bytes) -> Outcome:
         with file:
             file.write(content)
     except BaseException:
-        path.unlink()  # half a lesson would pass for a student's work from then on
+        path.unlink()  # later runs would mistake a partial file for a student's work
         raise
     return "copied"

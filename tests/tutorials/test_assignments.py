@@ -28,7 +28,7 @@ MISTAKES = [  # the stage, the algorithm's switch, and words of the message
     ("H1.reward", "never final", "goes on after a termination"),
     ("H1.reward", "discounted", "own reward seems to be discounted"),
     ("H1.reward", "no reward", "never reaches the value"),
-    ("H1.reward", "timid", "has not arrived"),
+    ("H1.reward", "timid", "has not converged to the reward"),
     ("H1.reward", "integers", "holds floats"),
     ("H1.observation", "one row", "a row of its own"),
     ("H1.discount", "maximum from 0", "may be negative"),

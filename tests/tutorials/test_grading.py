@@ -14,11 +14,11 @@ import psutil
 import pytest
 
 from batchers.tutorials import EXERCISES
-from batchers.tutorials.grade import usage
+from batchers.tutorials.grade import resource_usage
 from batchers.tutorials.grade.__main__ import main
 from batchers.tutorials.grade.course import course, lessons_in
-from batchers.tutorials.grade.reading import read_notebook
-from batchers.tutorials.grade.selecting import attempts
+from batchers.tutorials.grade.dependencies import attempts
+from batchers.tutorials.grade.notebook import read_notebook
 from batchers.tutorials.grade.statements import split_cells
 from batchers.tutorials.handout import copy_course, lessons, number_of
 from tests.helpers import posix
@@ -195,7 +195,7 @@ def assert_all_end(pids):
 
 
 def test_endless_answers_are_stopped_and_no_process_is_left(tmp_path, monkeypatch):
-    monkeypatch.setattr(usage, "SPARE_IDLE_SECONDS", 0)
+    monkeypatch.setattr(resource_usage, "EXTRA_IDLE_SECONDS", 0)
     record = tmp_path / "pids"
     answers = {
         "swallows": starting_a_child(record, FOREVER, new_session=True),
@@ -220,17 +220,17 @@ def test_time_off_the_processor_is_not_counted(tmp_path):
 
 
 def test_waiting_for_a_core_is_neither_cpu_time_nor_sleep(monkeypatch):
-    monkeypatch.setattr(usage, "SPARE_IDLE_SECONDS", 0)
-    monkeypatch.setattr(usage, "_cpu_seconds", lambda processes: 0.0)
-    waiting = usage.Usage(os.getpid())  # which is runnable whenever it looks at itself
+    monkeypatch.setattr(resource_usage, "EXTRA_IDLE_SECONDS", 0)
+    monkeypatch.setattr(resource_usage, "total_cpu_seconds", lambda processes: 0.0)
+    waiting = resource_usage.ResourceUsage(os.getpid())  # always runnable when it polls itself
     monkeypatch.setattr(waiting, "_processes", lambda: [psutil.Process()])
     waiting.begin(0.1)
-    assert not any(waiting.excess() for _ in range(100))
+    assert not any(waiting.exceeded_limit() for _ in range(100))
 
 
 def test_the_limits_count_an_answers_other_processes(tmp_path, monkeypatch):
-    monkeypatch.setattr(usage, "MAX_MEGABYTES", 100)
-    monkeypatch.setattr(usage, "MAX_PROCESSES", 5)
+    monkeypatch.setattr(resource_usage, "MAX_MEGABYTES", 100)
+    monkeypatch.setattr(resource_usage, "MAX_PROCESSES", 5)
     programs = {
         "CPU time": "while True: pass",
         "MB of memory": "import time; kept = b'x' * 400_000_000; time.sleep(200)",
@@ -247,7 +247,7 @@ def test_the_limits_count_an_answers_other_processes(tmp_path, monkeypatch):
 
 
 def test_an_answer_that_fills_the_memory_is_stopped(tmp_path, monkeypatch):
-    monkeypatch.setattr(usage, "MAX_MEGABYTES", 100)
+    monkeypatch.setattr(resource_usage, "MAX_MEGABYTES", 100)
     answer = mask(f"kept = b'x' * 150_000_000\n{FOREVER}")
     rows, _ = grade(hand_in(tmp_path / "class", {"ana.ipynb": notebook(answer)}))
     assert rows["ana"]["total"] == "2"

@@ -7,10 +7,10 @@ import pytest
 
 from batchers.tutorials import check
 from batchers.tutorials.checks.assignments import TIME_LIMITS
-from batchers.tutorials.grade.course import Lesson, choose, lessons_in
+from batchers.tutorials.grade.course import Lesson, choose_lessons, lessons_in
 from batchers.tutorials.grade.errors import InputError
-from batchers.tutorials.grade.private import read_checks
-from batchers.tutorials.grade.reading import read_notebook
+from batchers.tutorials.grade.notebook import read_notebook
+from batchers.tutorials.grade.private_checks import read_checks
 from batchers.tutorials.handout import copy_course
 
 from .notebooks import ROOT
@@ -43,7 +43,7 @@ def test_a_named_lesson_counts_even_if_nobody_did_it(tmp_path):
 
 def test_lessons_are_named_as_people_type_them():
     among = [Lesson(number, "", "", {}) for number in ("A", "00", "01", "02", "10", "H1")]
-    chosen = choose(among, ["h1", "10,2", "a", "02", "0"])
+    chosen = choose_lessons(among, ["h1", "10,2", "a", "02", "0"])
     assert [lesson.number for lesson in chosen] == ["A", "00", "02", "10", "H1"]
 
 
@@ -123,7 +123,7 @@ CHECKS = {"00.double": bare, "0.square": lambda f: f(3) == 9, "00.half": lambda 
 
 
 def test_a_teachers_notebook_may_begin_as_a_lessons_copy():
-    own = Lesson("lab", "lab", "lab", {"lab.a": "a", "lab.b": "b"}, is_own=True)
+    own = Lesson("lab", "lab", "lab", {"lab.a": "a", "lab.b": "b"}, is_custom=True)
     lesson = replace(COURSE[0], answers={"00.make_mask": "make_mask"})
     copy = [RIGHT, "check('00.make_mask', make_mask)", "def a(): pass"]
     assert lessons_in(read_notebook(of_cells(*copy)), [lesson, own], []) == [lesson]

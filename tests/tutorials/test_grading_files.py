@@ -8,15 +8,15 @@ import zipfile
 
 import pytest
 
-from batchers.tutorials.grade import finding
+from batchers.tutorials.grade import submissions
 from batchers.tutorials.grade.__main__ import main
 from batchers.tutorials.grade.course import lessons_in
-from batchers.tutorials.grade.downloads import find_submitters
-from batchers.tutorials.grade.finding import File, find_files
-from batchers.tutorials.grade.marking import Result
-from batchers.tutorials.grade.reading import read_notebook
+from batchers.tutorials.grade.grading import Result
+from batchers.tutorials.grade.notebook import read_notebook
 from batchers.tutorials.grade.reporting import write_reports
 from batchers.tutorials.grade.students import Owners, Student
+from batchers.tutorials.grade.submissions import File, find_files
+from batchers.tutorials.grade.submitters import find_submitters
 from tests.helpers import posix
 
 from .test_grading import COURSE, LESSONS, RIGHT, WRONG, grade, hand_in, notebook
@@ -209,7 +209,7 @@ def test_namesakes_in_two_groups_keep_their_own_marks(tmp_path, others, totals):
 
 
 def test_a_zip_that_unpacks_to_too_much_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(finding, "MAX_MEGABYTES", 1)
+    monkeypatch.setattr(submissions, "MAX_MEGABYTES", 1)
     hand_in(tmp_path, {"ana.zip": zipped({"a.ipynb": b" " * 2_000_000})})
     (file,) = find_files(tmp_path)
     assert (file.content, file.problem[:16]) == (b"", "larger than 1 MB")
@@ -240,7 +240,7 @@ def test_names_stay_text_in_the_table_and_in_paths(tmp_path):
         (["class", "--level", "0"], "--level is 0"),
         (["class", "--lessons", "2", "99"], "has '99', which is no lesson"),
         (["class", "--lessons", ","], "has '', which is no lesson"),
-        (["class", "--column", "Lab"], "Give --gradebook too"),
+        (["class", "--column", "Lab"], "needs --gradebook too"),
         (["class", "--gradebook", "absent.csv"], "Cannot read absent.csv"),
         (["class", "--checks", "absent.py"], "Cannot read absent.py"),
         (

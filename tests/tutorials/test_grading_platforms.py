@@ -6,13 +6,13 @@ import io
 import pytest
 
 from batchers.tutorials.grade.errors import InputError
-from batchers.tutorials.grade.filling import fill
-from batchers.tutorials.grade.finding import find_files
 from batchers.tutorials.grade.gradebook import read_gradebook
+from batchers.tutorials.grade.gradebook_update import update_gradebook
 from batchers.tutorials.grade.gradescope import read_submitters
-from batchers.tutorials.grade.marking import Result
+from batchers.tutorials.grade.grading import Result
 from batchers.tutorials.grade.reporting import write_reports
 from batchers.tutorials.grade.students import Student
+from batchers.tutorials.grade.submissions import find_files
 
 from .test_grading import LESSONS, grade, hand_in
 from .test_grading_files import FLAWED, GOOD, owners, zipped
@@ -70,7 +70,7 @@ def cells(text, separator=","):
 
 def filled(tmp_path, content, totals, column=None):
     (tmp_path / "book.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return fill(read_gradebook(tmp_path / "book.csv", column), totals, out_of=3)
+    return update_gradebook(read_gradebook(tmp_path / "book.csv", column), totals, out_of=3)
 
 
 def changes(before, after, separator=","):
@@ -222,8 +222,8 @@ def test_a_gradebook_keeps_the_form_it_was_saved_in(
         (WORKSHEET.replace("Identifier", "Kennung"), None, "English headings"),
         (WORKSHEET.encode("utf-16"), None, "CSV UTF-8"),
         (EXPORT.replace("1 (Real)", "1 (Letter)"), None, "no column of grades"),
-        (zipped({"xl/workbook.xml": "a,b"}), None, "no CSV file"),
-        ("", None, "no CSV file"),
+        (zipped({"xl/workbook.xml": "a,b"}), None, "not a CSV file"),
+        ("", None, "not a CSV file"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
 )

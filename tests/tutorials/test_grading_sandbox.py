@@ -17,8 +17,8 @@ import psutil
 import pytest
 
 from batchers.tutorials.grade import sandbox
-from batchers.tutorials.grade.installation import installed_paths
-from batchers.tutorials.grade.private import read_checks
+from batchers.tutorials.grade.installed_paths import installed_paths
+from batchers.tutorials.grade.private_checks import read_checks
 from batchers.tutorials.grade.verdict import MAX_BYTES, MAX_MESSAGE, Verdict, decode
 from tests.helpers import linux
 

@@ -75,5 +75,5 @@ def test_bad_arguments_are_explained(ax):
         panels()
     with pytest.raises(ValueError, match=r"shape \[2, 3, 4\]"):
         plot_rows(ax, torch.zeros(2, 3, 4))
-    with pytest.raises(ValueError, match="cannot draw itself"):
+    with pytest.raises(ValueError, match="no rgb_array render mode"):
         watch(Left(), "batchers/TwoArms-v0")

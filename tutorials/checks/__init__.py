@@ -14,39 +14,39 @@ from . import (
     a2c,
     agents,
     assignments,
-    autoreset,
     bandits,
+    batches_and_masks,
     ddpg,
     dqn,
-    evaluating,
-    experience,
     experiments,
     gae,
-    masks,
+    human_feedback,
     mdps,
-    people,
+    monte_carlo_td,
+    parallel_evaluation,
     pixels,
     ppo,
     recurrent,
     reinforce,
     sac,
     self_play,
+    truncation,
 )
-from .borrowing import own_work
-from .comparing import Answer, CheckFailed
+from .assertions import Answer, CheckFailed
+from .library_calls import forbid_library_answers
 
 __all__ = ["EXERCISES", "CheckFailed", "check"]
 
 _LESSONS = (
     bandits,
     mdps,
-    experience,
-    masks,
+    monte_carlo_td,
+    batches_and_masks,
     agents,
     reinforce,
-    evaluating,
+    parallel_evaluation,
     a2c,
-    autoreset,
+    truncation,
     recurrent,
     gae,
     ppo,
@@ -56,7 +56,7 @@ _LESSONS = (
     sac,
     pixels,
     self_play,
-    people,
+    human_feedback,
     assignments,
 )
 _CHECKS: dict[str, Callable[[Answer], None]] = {
@@ -69,7 +69,7 @@ EXERCISES = tuple(_CHECKS)  # the names are stable: notebooks in students' hands
 def check(name: str, answer: Callable[..., Any]) -> None:
     """Check the function or class `answer` against the exercise `name`, and say if it is right.
 
-    It leaves torch's random state alone. An error in the answer's own code comes through as it is.
+    It does not change torch's random state. An error in the answer's code propagates unchanged.
 
     Raises:
         CheckFailed: the answer is missing or wrong, or calls the library's own answer. The message
@@ -80,20 +80,20 @@ def check(name: str, answer: Callable[..., Any]) -> None:
             f"There is no exercise {name!r}. Give one of {', '.join(EXERCISES)}. "
             "An exercise of your teacher's own needs no `check`: hand it in as it is."
         )
-    run_check(name, partial(_own_answer, name), answer)
+    run_check(name, partial(_check_without_library, name), answer)
     print(f"✓ {name} is right.")
 
 
-def _own_answer(name: str, answer: Answer) -> None:
-    if name in assignments.CHECKS:  # each training run is watched from its start
-        _CHECKS[name](own_work(name)(answer))
+def _check_without_library(name: str, answer: Answer) -> None:
+    if name in assignments.CHECKS:  # profiling restarts with each training run
+        _CHECKS[name](forbid_library_answers(name)(answer))
     else:
-        with own_work(name):
+        with forbid_library_answers(name):
             _CHECKS[name](answer)
 
 
 def run_check(name: str, test: Callable[[Answer], object], answer: Answer) -> None:
-    """Put `answer` to `test`, as the course's checks and a teacher's are both run."""
+    """Run `test(answer)` with a fixed seed. Both the course's checks and a teacher's use this."""
     if not callable(answer) or isinstance(answer, torch.nn.Module):
         raise TypeError(
             f"The answer to {name} is a {type(answer).__name__}. Give the function or class "

@@ -4,11 +4,11 @@ from math import exp
 
 import torch
 
-from .comparing import (
+from .assertions import (
+    BOOTSTRAP_AFTER_TERMINATION,
     NO_MASK,
     PADDED_COUNT,
     SUMMED,
-    VALUE_AFTER_DEATH,
     ZERO_AS_PADDING,
     Answer,
     CheckFailed,
@@ -28,7 +28,7 @@ def bootstrap(answer: Answer) -> None:
     ).expect(
         [[1, 2, 4], [0, 0, 0]],
         [
-            ([[1, 2, 4], [2, 4, 8]], VALUE_AFTER_DEATH),
+            ([[1, 2, 4], [2, 4, 8]], BOOTSTRAP_AFTER_TERMINATION),
             ([[0, 0, 0], [2, 4, 8]], "The flag is inverted: terminated rows are the ones to drop."),
             ([[8, 8, 8], [0, 0, 0]], "The discount is missing."),
             ([[4, 4, 4], [0, 0, 0]], "The value is discounted once. Do it once per step left."),
@@ -55,8 +55,8 @@ def bootstrap(answer: Answer) -> None:
 def critic_loss(answer: Answer) -> None:
     trial = Trial(
         answer,
-        value=floats([[1, 2], [4, 9]], learned=True),
-        target=floats([[3, 1], [7, 0]], learned=True),
+        value=floats([[1, 2], [4, 9]], requires_grad=True),
+        target=floats([[3, 1], [7, 0]], requires_grad=True),
         mask=flags([[1, 1], [1, 0]]),
     )
     trial.expect(
@@ -73,13 +73,13 @@ def critic_loss(answer: Answer) -> None:
     trial.expect_gradient("value")
     if trial.gradient("target").any():
         raise CheckFailed(
-            "The target is not detached. The critic would also pull the future's value towards "
-            "the present's, and information must flow only the other way."
+            "The target is not detached. The loss would also pull the next state's value towards "
+            "this state's. Only this state's value should move."
         )
     Trial(
         answer,
-        value=floats([[-1.5, 0, 2, 7]], learned=True),
-        target=floats([[-2.5, 1, 0, 4]], learned=True),
+        value=floats([[-1.5, 0, 2, 7]], requires_grad=True),
+        target=floats([[-2.5, 1, 0, 4]], requires_grad=True),
         mask=flags([[1, 1, 1, 0]]),
     ).expect((1 + 1 + 4) / 3, [((1 + 1 + 9) / 3, ZERO_AS_PADDING), (2 / 2, ZERO_AS_PADDING)])
 
@@ -87,9 +87,9 @@ def critic_loss(answer: Answer) -> None:
 def actor_loss(answer: Answer) -> None:
     trial = Trial(
         answer,
-        log_prob=floats([[-1, -2], [-0.5, -3]], learned=True),
-        value=floats([[1, 2], [4, 9]], learned=True),
-        target=floats([[3, 1], [7, 0]], learned=True),
+        log_prob=floats([[-1, -2], [-0.5, -3]], requires_grad=True),
+        value=floats([[1, 2], [4, 9]], requires_grad=True),
+        target=floats([[3, 1], [7, 0]], requires_grad=True),
         mask=flags([[1, 1], [1, 0]]),
     )
     total = 2 * -1 + -1 * -2 + 3 * -0.5  # the advantages are 2, -1 and 3
@@ -111,13 +111,13 @@ def actor_loss(answer: Answer) -> None:
     if trial.gradient("value").any() or trial.gradient("target").any():
         raise CheckFailed(
             "The advantage is not detached. This loss would train the critic too, towards values "
-            "that flatter the actor."
+            "that lower the actor's loss and do not predict the return."
         )
     Trial(
         answer,
-        log_prob=floats([[-1, -2, -0.5, -3]], learned=True),
-        value=floats([[-1.5, 2, 1, 7]], learned=True),
-        target=floats([[-0.25, 0, 1, 4]], learned=True),
+        log_prob=floats([[-1, -2, -0.5, -3]], requires_grad=True),
+        value=floats([[-1.5, 2, 1, 7]], requires_grad=True),
+        target=floats([[-0.25, 0, 1, 4]], requires_grad=True),
         mask=flags([[1, 1, 1, 0]]),
     ).expect(  # the advantages are 1.25, -2 and 0
         -2.75 / 3, [(wrong, ZERO_AS_PADDING) for wrong in (-7.75 / 3, -2.75 / 2, 1.25 / 2)]

@@ -6,7 +6,7 @@ import torch
 
 from batchers import Agent, DictTensor, EpisodeBatcher, TemporalDictTensor
 
-from .comparing import Answer, CheckFailed, Trial, flags, floats, step
+from .assertions import Answer, CheckFailed, Trial, flags, floats, step
 
 
 def balancer(answer: Answer) -> None:
@@ -36,10 +36,10 @@ def balancer(answer: Answer) -> None:
 
 
 def explore(answer: Answer) -> None:
-    # Four groups of 2,000 rows. A group's share of changed actions has a deviation near 0.01.
+    # Four groups of 2,000 rows. A group's rate of changed actions has a standard error near 0.01.
     epsilon = floats([0, 1, 0.4, 0.4]).repeat_interleave(2000)
     greedy = torch.tensor([0, 1]).repeat(4000)
-    for _ in range(3):  # a coin that all rows share can fall the right way once
+    for _ in range(3):  # one random draw shared by all rows could pass once by chance
         action = Trial(answer, greedy=greedy, epsilon=epsilon).result
         if not isinstance(action, torch.Tensor) or action.shape != greedy.shape:
             raise CheckFailed("Return a tensor with one action per row, shaped like `greedy`.")
@@ -76,10 +76,10 @@ def explore(answer: Answer) -> None:
                 "One random number decides both whether to explore and what to do. A number that "
                 "is below epsilon is small, so the coin is no longer fair. Call `rand` twice."
             )
-    if not _played(answer, worker_seed=0).equal(_played(answer, worker_seed=1)):
+    if not _collect_actions(answer, worker_seed=0).equal(_collect_actions(answer, worker_seed=1)):
         raise CheckFailed(
-            "Some random numbers come from outside the episode's own stream, so its seed would not "
-            "decide the episode. Draw them all with `rand`."
+            "Some random numbers come from outside the episode's random stream, so its seed would "
+            "not determine the episode. Draw them all with `rand`."
         )
 
 
@@ -120,8 +120,8 @@ def finished_returns(answer: Answer) -> None:
     )
 
 
-def _played(explore: Answer, worker_seed: int) -> torch.Tensor:
-    """The actions of the same 64 episodes, in a worker whose own generators have this seed."""
+def _collect_actions(explore: Answer, worker_seed: int) -> torch.Tensor:
+    """The actions of the same 64 episodes, in a worker whose global generators have this seed."""
 
     class Explorer(Agent):
         def forward(

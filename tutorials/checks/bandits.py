@@ -5,25 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from .comparing import Answer, CheckFailed, Mistakes
-from .plain import (
-    AWAY,
+from .assertions import Answer, CheckFailed, Mistakes
+from .numpy_assertions import (
     BOTH,
-    NO_ERROR,
     OVERWRITTEN,
+    TARGET_AS_ERROR,
     TERMINATED,
     TRUNCATED,
+    WRONG_DIRECTION,
     Case,
     compare,
     failure,
     numbers,
 )
 
-N_DRAWS, SAMPLING_ERROR = 2000, 0.05  # over four standard errors of a share
+N_DRAWS, SAMPLING_ERROR = 2000, 0.05  # over four standard errors of a frequency
 
 
-class _Script:
-    """An environment whose one episode is fixed beforehand, and which refuses to be misused."""
+class _ScriptedEnv:
+    """An environment that plays one fixed episode, and raises if it is misused."""
 
     def __init__(
         self, states: Sequence[int], rewards: Sequence[float], ending: tuple[bool, bool]
@@ -55,7 +55,7 @@ class _Script:
         terminated, truncated = self.ending if self._is_over() else (False, False)
         return self.state, float(self.rewards[len(self.actions) - 1]), terminated, truncated, {}
 
-    def expect_the_end(self) -> None:
+    def expect_finished(self) -> None:
         """Fail unless the whole episode was played."""
         if not self._is_over():
             raise CheckFailed(
@@ -85,12 +85,12 @@ def play_episode(answer: Answer) -> None:
         ([2, 0, -1, 6], "These are the rewards. Return their sum."),
     ]
     for ending in (TERMINATED, TRUNCATED, BOTH):
-        _play(answer, _Script([0, 1, 5, 3, 4], [2, 0, -1, 6], ending), 7, mistakes)
-    _play(answer, _Script([2, 0], [-3.5], TERMINATED), -3.5, [])
-    _play(answer, _Script(range(1201), [0.5] * 1200, TRUNCATED), 600, [])
+        _play(answer, _ScriptedEnv([0, 1, 5, 3, 4], [2, 0, -1, 6], ending), 7, mistakes)
+    _play(answer, _ScriptedEnv([2, 0], [-3.5], TERMINATED), -3.5, [])
+    _play(answer, _ScriptedEnv(range(1201), [0.5] * 1200, TRUNCATED), 600, [])
 
 
-def _play(answer: Answer, env: _Script, right: float, mistakes: Mistakes) -> None:
+def _play(answer: Answer, env: _ScriptedEnv, right: float, mistakes: Mistakes) -> None:
     def policy(observation: Any) -> int:
         if isinstance(observation, tuple):
             raise CheckFailed(
@@ -104,11 +104,13 @@ def _play(answer: Answer, env: _Script, right: float, mistakes: Mistakes) -> Non
         return env.state % 3
 
     result = answer(env, policy)
-    env.expect_the_end()
+    env.expect_finished()
     if env.actions != [state % 3 for state in env.states[:-1]]:
         raise CheckFailed("The actions are not the policy's. Ask it anew at every step.")
-    story = env if len(env.rewards) < 10 else "The episode has 1,200 steps, and each pays 0.5."
-    compare(result, right, mistakes, f"{story} You return")
+    description = (
+        env if len(env.rewards) < 10 else "The episode has 1,200 steps, and each pays 0.5."
+    )
+    compare(result, right, mistakes, f"{description} You return")
 
 
 def update_average(answer: Answer) -> None:
@@ -117,8 +119,10 @@ def update_average(answer: Answer) -> None:
         return Case(answer, ("estimates", "counts"), **tables, action=action, reward=reward)
 
     case = pull(1, 9.0)
-    case.leaves("counts", [0, 4, 1], [([1, 4, 2], "Every arm is counted. Only one was pulled.")])
-    case.leaves(
+    case.expect_argument(
+        "counts", [0, 4, 1], [([1, 4, 2], "Every arm is counted. Only one was pulled.")]
+    )
+    case.expect_argument(
         "estimates",
         [4, 3, -2],
         [
@@ -126,22 +130,22 @@ def update_average(answer: Answer) -> None:
             ([4, 1 + 8 / 5, -2], "You divide by the pulls of all arms, or count this pull twice."),
             ([4, 5, -2], "The new reward weighs as much as all earlier ones. Its weight is 1 / n."),
             ([4, 9, -2], OVERWRITTEN),
-            ([4, 3.25, -2], NO_ERROR),
-            ([4, -1, -2], AWAY),
+            ([4, 3.25, -2], TARGET_AS_ERROR),
+            ([4, -1, -2], WRONG_DIRECTION),
         ],
     )
     case = pull(2, 0.0)
-    case.leaves("counts", [0, 3, 2])
-    case.leaves("estimates", [4, 1, -1])
+    case.expect_argument("counts", [0, 3, 2])
+    case.expect_argument("estimates", [4, 1, -1])
     case = pull(0, -3.5)
-    case.leaves("counts", [1, 3, 1])
-    case.leaves("estimates", [-3.5, 1, -2])
+    case.expect_argument("counts", [1, 3, 1])
+    case.expect_argument("estimates", [-3.5, 1, -2])
 
 
 def epsilon_greedy(answer: Answer) -> None:
     _expect_draws_from_rng(answer)
     third = 1 / 3
-    _expect_shares(
+    _expect_frequencies(
         answer,
         [-2.5, -1.5, -3.5],
         0.0,
@@ -150,14 +154,14 @@ def epsilon_greedy(answer: Answer) -> None:
             ([0, 0, 1], "This is the worst arm. The best estimate is the highest, even below 0."),
             (
                 [1, 0, 0],
-                "This is always arm 0. Do you return a place in your list of the best arms? "
-                "Return the arm that is at that place.",
+                "This is always arm 0. Do you return an index into your list of the best arms? "
+                "Return the arm that is at that index.",
             ),
             ([third] * 3, "You explore at epsilon 0. Is the comparison the wrong way round?"),
         ],
     )
     ties = "A tie always goes to the same arm. Choose at random among the best."
-    _expect_shares(
+    _expect_frequencies(
         answer,
         [2.0, 1.999, 2.0, 2.0, -1.0],
         0.0,
@@ -168,7 +172,7 @@ def epsilon_greedy(answer: Answer) -> None:
             ([0.2] * 5, "A tie is broken among all arms. Only the best ones take part."),
         ],
     )
-    _expect_shares(
+    _expect_frequencies(
         answer,
         [0.5, 2.5, 1.5, -1.5],
         0.6,
@@ -179,16 +183,16 @@ def epsilon_greedy(answer: Answer) -> None:
             ([0.2, 0.6, 0.2, 0], "Exploring never reaches the last arm."),
             (
                 [0.25, 0.65, 0.1, 0],
-                "One random number both decides to explore and picks the arm. Having decided, it "
-                "is known to be small: draw a new one.",
+                "One random number both decides to explore and picks the arm. A number below "
+                "epsilon is no longer uniform from 0 to 1: draw a new one.",
             ),
         ],
     )
-    _expect_shares(answer, [0.0, -1.0], 0.2, [0.9, 0.1], [])
+    _expect_frequencies(answer, [0.0, -1.0], 0.2, [0.9, 0.1], [])
 
 
 def _expect_draws_from_rng(answer: Answer) -> None:
-    """The generator alone must decide the arms, in exploring and in breaking ties."""
+    """Fail unless `rng` alone determines the arms, both in exploring and in breaking ties."""
 
     def arms(seed: int) -> list[str]:
         rng = np.random.default_rng(seed)
@@ -208,7 +212,7 @@ def _expect_draws_from_rng(answer: Answer) -> None:
         )
 
 
-def _expect_shares(
+def _expect_frequencies(
     answer: Answer, estimates: list[float], epsilon: float, right: list[float], mistakes: Mistakes
 ) -> None:
     given, rng = np.array(estimates), np.random.default_rng(0)
@@ -222,20 +226,22 @@ def _expect_shares(
                 f"Given {estimates = }, you return {shown}. Return the number of one arm: "
                 f"an integer from 0 to {len(estimates) - 1}."
             )
-    shares = np.bincount(results, minlength=len(estimates)) / N_DRAWS
+    frequencies = np.bincount(results, minlength=len(estimates)) / N_DRAWS
 
-    def is_near(wanted: list[float]) -> bool:  # a share of 0 must be met exactly
-        return bool((abs(shares - wanted) <= SAMPLING_ERROR * np.sign(wanted)).all())
+    def is_near(wanted: list[float]) -> bool:  # a frequency of 0 must be met exactly
+        return bool((abs(frequencies - wanted) <= SAMPLING_ERROR * np.sign(wanted)).all())
 
     if not is_near(right):
-        named = [message for wrong, message in mistakes if is_near(wrong)]
-        advice = named[0] if named else "Work out on paper how often each arm should come up."
-        case = f"Given {estimates = } and {epsilon = }, the arms' shares of {N_DRAWS:,} calls are"
-        raise failure(advice, case, shares, right)
+        matching = [message for wrong, message in mistakes if is_near(wrong)]
+        advice = matching[0] if matching else "Work out on paper how often each arm should come up."
+        case = (
+            f"Given {estimates = } and {epsilon = }, the arms' frequencies in {N_DRAWS:,} calls are"
+        )
+        raise failure(advice, case, frequencies, right)
 
 
 def regret(answer: Answer) -> None:
-    Case(answer, means=np.array([1.0, 4, -2]), actions=np.array([0, 1, 2, 0])).returns(
+    Case(answer, means=np.array([1.0, 4, -2]), actions=np.array([0, 1, 2, 0])).expect(
         [3, 3, 9, 12],
         [
             ([3, 0, 6, 3], "These are the gaps of single pulls. Keep a running total."),
@@ -246,7 +252,7 @@ def regret(answer: Answer) -> None:
             ([3, 9, 12], "A pull of the best arm adds nothing, but it needs an entry too."),
         ],
     )
-    Case(answer, means=np.array([-1.5, -3, -2]), actions=np.array([1, 2])).returns(
+    Case(answer, means=np.array([-1.5, -3, -2]), actions=np.array([1, 2])).expect(
         [1.5, 2], [([1, 1], "Compare with the best of all arms, even if it was never pulled.")]
     )
 

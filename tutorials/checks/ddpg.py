@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .comparing import Answer, CheckFailed, Trial, floats, matches
+from .assertions import Answer, CheckFailed, Trial, floats, matches
 
 
 def policy_loss(answer: Answer) -> None:
-    gain = floats(2, learned=True)
+    gain = floats(2, requires_grad=True)
     trial = Trial(
         answer,
         policy=lambda frame: gain * frame,
@@ -64,14 +64,14 @@ def follow(answer: Answer) -> None:
                 "the old one, with `w.copy_(...)` or `w += ...`.",
             ),
             ([19, -2], "Tau and 1 - tau are swapped, so the target hardly lags at all."),
-            ([20, 0], "This copies the network. Move only a share tau of the way."),
+            ([20, 0], "This copies the network. Move only a fraction tau of the way."),
             ([12, -20], "The old weight is not shrunk by 1 - tau, so it would grow without end."),
             ([11, -20], "Only the first parameter moves. Go through all of them."),
         ],
         note=note,
     )
     Trial(followed, target=floats([0.5, 2]), network=floats([-1.5, 4]), tau=0.25).expect(
-        [0, 2.5], [([0.3, 2.2], "The share is always 0.1. Use `tau`.")], note=note
+        [0, 2.5], [([0.3, 2.2], "The fraction is always 0.1. Use `tau`.")], note=note
     )
 
 
@@ -102,7 +102,7 @@ def overlap(answer: Answer) -> None:
 
 
 class _Batcher:
-    """Stands for a batcher with one request under way, and notes each request's weights."""
+    """A mock batcher with one pending request, which records each request's weights."""
 
     def __init__(self) -> None:
         self.pending, self.played_with, self._weights = True, [0], 0

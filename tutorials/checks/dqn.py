@@ -2,7 +2,7 @@
 
 import torch
 
-from .comparing import ZERO_REWARD_AS_PADDING, Answer, CheckFailed, Trial, flags, floats
+from .assertions import ZERO_REWARD_AS_PADDING, Answer, CheckFailed, Trial, flags, floats
 
 _TIMES_THE_MASK = (
     "Multiplying by the mask gives illegal actions a value of 0, which beats every negative one. "
@@ -51,8 +51,8 @@ def q_target(answer: Answer) -> None:
         answer,
         reward=floats([1, 2, 3]),
         discount=floats([0.9, 0.5, 0]),
-        chooser_q=floats([[9, 2, 1], [-4, -2, 7], [1, 2, 3]], learned=True),
-        judge_q=floats([[8, 3, 5], [-2, -6, 4], [5, 5, 5]], learned=True),
+        chooser_q=floats([[9, 2, 1], [-4, -2, 7], [1, 2, 3]], requires_grad=True),
+        judge_q=floats([[8, 3, 5], [-2, -6, 4], [5, 5, 5]], requires_grad=True),
         legal=flags([[0, 1, 1], [1, 1, 0], [1, 1, 1]]),
     )
     trial.expect(
@@ -68,7 +68,7 @@ def q_target(answer: Answer) -> None:
         ],
     )
     if trial.gradient("judge_q").any():
-        raise CheckFailed("The target is not detached. It must stand still while Q moves to it.")
+        raise CheckFailed("The target is not detached. It must stay fixed while Q moves to it.")
     Trial(
         answer,
         reward=floats([1]),

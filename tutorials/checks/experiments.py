@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 from torch import Tensor
 
-from .comparing import Answer, CheckFailed, Trial, floats
+from .assertions import Answer, CheckFailed, Trial, floats
 
 _DAY = "The two numbers are the new stock and the reward."
 
@@ -15,12 +15,12 @@ def shop(answer: Answer) -> None:
     def day(stock: int, customers: int, order: int) -> Tensor:
         env, visits = answer(), []
 
-        def come() -> int:
+        def draw_customers() -> int:
             visits.append(customers)
             return customers
 
         env.reset(seed=0)
-        env.stock, env.customers = stock, come
+        env.stock, env.customers = stock, draw_customers
         result = env.step(np.int64(order))
         if not isinstance(result, tuple) or len(result) != 5:
             raise CheckFailed("Return five things: frame, reward, terminated, truncated and info.")
@@ -40,7 +40,7 @@ def shop(answer: Answer) -> None:
         [
             ([5, 5], "The stock has not changed. Assign the new one to `self.stock`."),
             ([6, 5], "The crates that were sold are still in the stock."),
-            ([4, 6], "The order is free. Each crate costs 1."),
+            ([4, 6], "The order is not paid for. Each crate costs 1."),
         ],
         note=_DAY,
     )
@@ -54,7 +54,7 @@ def shop(answer: Answer) -> None:
         [
             ([11, -2], "The shelf holds only 8, and a larger stock has no frame."),
             ([7, -2], "The order is cut to fit before the sale. It arrives afterwards."),
-            ([8, 1], "Crates that are lost have been paid for all the same."),
+            ([8, 1], "Crates that do not fit on the shelf must still be paid for."),
         ],
         note=_DAY,
     )
@@ -73,9 +73,12 @@ def probe_values(answer: Answer) -> None:
         [2, 100, patient],
         [
             ([1.5, 100, patient], "On TwoArms the best policy always takes the better action."),
-            ([1.98, 100, patient], "The first reward is not discounted."),
-            ([2, 4.900995, patient], "Forever's time limit is no part of the task: it pays on."),
-            ([2, 100, 3], "On TwoRoads the late reward is not discounted."),
+            ([1.98, 100, patient], "The first reward must not be discounted."),
+            (
+                [2, 4.900995, patient],
+                "Forever's time limit is not part of the task: rewards go on.",
+            ),
+            ([2, 100, 3], "On TwoRoads the late reward must be discounted."),
             ([2, 100, 2.554373], "The 16th step comes 15 steps after the first: use gamma**15."),
         ],
     )
@@ -91,8 +94,9 @@ def probe_values(answer: Answer) -> None:
 
 
 def p_value(answer: Answer) -> None:
-    # All ten ways to give two of the scores to a. Its mean is then off b's by 5 (sum - 6) / 6, and
-    # the sums are 1, 2, 3, 9, 3, 4, 10, 5, 11 and 12. Ours is 1: three are as far from 6, or more.
+    # All ten ways to give two of the scores to a. The means then differ by 5 (sum of a - 6) / 6.
+    # The sums are 1, 2, 3, 9, 3, 4, 10, 5, 11 and 12. The observed sum is 1, and three of the ten
+    # are at least that far from 6.
     scores = [0, 1, 2, 3, 9]
     splits = [[*a, *(x for x in scores if x not in a)] for a in combinations(scores, 2)]
     Trial(answer, a=floats([0, 1]), b=floats([2, 3, 9]), shuffled=floats(splits)).expect(

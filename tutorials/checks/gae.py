@@ -1,9 +1,9 @@
 """Lesson 07: recurrent A2C with GAE."""
 
-from .comparing import (
-    LIMIT_AS_DEATH,
+from .assertions import (
+    BOOTSTRAP_AFTER_TERMINATION,
     NO_MASK,
-    VALUE_AFTER_DEATH,
+    TRUNCATION_AS_TERMINATION,
     ZERO_AS_PADDING,
     Answer,
     CheckFailed,
@@ -27,8 +27,8 @@ def td_errors(answer: Answer) -> None:
         [[1, -1, 1, -2]],
         [
             ([[-1, 1, -1, 2]], "The sign is flipped: the error is the target minus the value."),
-            ([[1, -1, -2, -2]], LIMIT_AS_DEATH),
-            ([[1, 3, 1, -2]], VALUE_AFTER_DEATH),
+            ([[1, -1, -2, -2]], TRUNCATION_AS_TERMINATION),
+            ([[1, 3, 1, -2]], BOOTSTRAP_AFTER_TERMINATION),
             ([[1, 0, 1, -2]], "A termination drops the next value alone. The step itself counts."),
             ([[2, -1, 4, 0]], "The discount is missing."),
             ([[2, 1, 4, 3]], "This is the target. Subtract the value to get its error."),
@@ -78,7 +78,10 @@ def advantages(answer: Answer) -> None:
     ).expect(
         [[1.8, 2, 4.6, 4, 9, 10]],
         [
-            ([[2, 2, 5, 4, 10, 10]], "Gamma is missing: each step back multiplies by both rates."),
+            (
+                [[2, 2, 5, 4, 10, 10]],
+                "Gamma is missing: each step back multiplies by gamma * lambda.",
+            ),
             ([[2.6, 2, 6.2, 4, 13, 10]], "Lambda is missing, as if it were always 1."),
             ([[1.8, 2, 6.04, 7.6, 9, 10]], f"{runs_on} A truncation stops it too."),
             ([[2.7664, 4.416, 6.04, 7.6, 9, 10]], runs_on),
@@ -131,10 +134,10 @@ def advantages(answer: Answer) -> None:
 def a2c_loss(answer: Answer) -> None:
     trial = Trial(
         answer,
-        log_prob=floats([[-1, -2], [-0.5, -3]], learned=True),
-        entropy=floats([[0.6, 0.3], [0.9, 0.2]], learned=True),
-        value=floats([[1, 2], [4, 9]], learned=True),
-        advantage=floats([[2, -1], [3, -9]], learned=True),
+        log_prob=floats([[-1, -2], [-0.5, -3]], requires_grad=True),
+        entropy=floats([[0.6, 0.3], [0.9, 0.2]], requires_grad=True),
+        value=floats([[1, 2], [4, 9]], requires_grad=True),
+        advantage=floats([[2, -1], [3, -9]], requires_grad=True),
         mask=flags([[1, 1], [1, 0]]),
         vf_coef=0.3,
         ent_coef=0.1,
@@ -158,7 +161,7 @@ def a2c_loss(answer: Answer) -> None:
     trial.expect_gradient("entropy")
     if not matches(trial.gradient("value"), [[-0.4, 0.2], [-0.6, 0]]):  # 0.3 * 2 * -advantage / 3
         raise CheckFailed(
-            "The critic's target is not detached, or the value is. The target must stand still "
+            "The critic's target is not detached, or the value is. The target must stay fixed "
             "while the value moves towards it."
         )
     if trial.gradient("advantage").any():
@@ -166,10 +169,10 @@ def a2c_loss(answer: Answer) -> None:
 
     trial = Trial(
         answer,
-        log_prob=floats([[-1, 0.5, -2, -3]], learned=True),
-        entropy=floats([[-0.6, 0.3, 0.9, 5]], learned=True),  # a density's can be negative
-        value=floats([[-1.5, 2, 0, 9]], learned=True),
-        advantage=floats([[2.5, -1, 0, 4]], learned=True),
+        log_prob=floats([[-1, 0.5, -2, -3]], requires_grad=True),
+        entropy=floats([[-0.6, 0.3, 0.9, 5]], requires_grad=True),  # a density's can be negative
+        value=floats([[-1.5, 2, 0, 9]], requires_grad=True),
+        advantage=floats([[2.5, -1, 0, 4]], requires_grad=True),
         mask=flags([[1, 1, 1, 0]]),
         vf_coef=0.6,
         ent_coef=0.2,

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .comparing import ON_PAPER, Answer, Mistakes
-from .plain import NO_DISCOUNT, REWARD_DISCOUNTED, Case
+from .assertions import ON_PAPER, Answer, Mistakes
+from .numpy_assertions import NO_DISCOUNT, REWARD_DISCOUNTED, Case
 
 # Three states and two actions, so that no two axes can be swapped unnoticed.
 P = np.array([[[0.5, 0.5, 0], [0, 0, 1]], [[1, 0, 0], [0, 0.25, 0.75]], [[0, 1, 0], [0, 0, 1]]])
@@ -11,8 +11,10 @@ R = np.array([[0.0, 2], [4, -1], [-2, -4]])
 
 TOO_FEW = "There is one sweep too few."
 TOO_MANY = "There is one sweep too many."
-FORGETS = "Every sweep starts from zeros again. Each must start from the values of the last."
-PILES_UP = "A sweep's result is added to the old values. It replaces them."
+RESTARTS_FROM_ZERO = (
+    "Every sweep starts from zeros again. Each must start from the values of the last."
+)
+ACCUMULATES = "A sweep's result is added to the old values. It replaces them."
 IN_PLACE = (
     "Later states see values that this same sweep has changed. That converges too, but here a "
     "sweep computes all its new values from the old ones."
@@ -30,7 +32,7 @@ SECOND_SWEEP = (
 
 
 def discounted_return(answer: Answer) -> None:
-    Case(answer, rewards=[2.0, 0.0, -4.0, 16.0], gamma=0.5).returns(
+    Case(answer, rewards=[2.0, 0.0, -4.0, 16.0], gamma=0.5).expect(
         3,
         [
             (14, NO_DISCOUNT),
@@ -41,11 +43,11 @@ def discounted_return(answer: Answer) -> None:
             ([3, 2, 4, 16], "These are the returns from every step. Return only the first."),
         ],
     )
-    Case(answer, rewards=[0.0, 0.0, -1.5], gamma=0.9).returns(-1.215)
+    Case(answer, rewards=[0.0, 0.0, -1.5], gamma=0.9).expect(-1.215)
 
 
 def action_values(answer: Answer) -> None:
-    Case(answer, P=P, R=R, V=np.array([4.0, 8, -4]), gamma=0.5).returns(
+    Case(answer, P=P, R=R, V=np.array([4.0, 8, -4]), gamma=0.5).expect(
         [[3, 0], [6, -1.5], [2, -6]],
         [
             ([[6, -2], [8, -2], [6, -8]], NO_DISCOUNT),
@@ -65,7 +67,7 @@ def action_values(answer: Answer) -> None:
             ),
         ],
     )
-    Case(answer, P=P, R=R / 4, V=np.array([0.5, -1.5, 2]), gamma=0.8).returns(
+    Case(answer, P=P, R=R / 4, V=np.array([0.5, -1.5, 2]), gamma=0.8).expect(
         [[-0.4, 2.1], [1.4, 0.65], [-1.7, 0.6]]
     )
 
@@ -73,9 +75,7 @@ def action_values(answer: Answer) -> None:
 def evaluate_policy(answer: Answer) -> None:
     def sweeps(n: int, right: list[float], mistakes: Mistakes = (), advice: str = ON_PAPER) -> None:
         policy = np.array([[0.5, 0.5], [0.2, 0.8], [1, 0]])
-        Case(answer, P=P, R=R, policy=policy, gamma=0.5, n_sweeps=n).returns(
-            right, mistakes, advice
-        )
+        Case(answer, P=P, R=R, policy=policy, gamma=0.5, n_sweeps=n).expect(right, mistakes, advice)
 
     first, second = [1.0, 0, -2], [0.625, -0.5, -2]
     sweeps(
@@ -94,21 +94,21 @@ def evaluate_policy(answer: Answer) -> None:
         2,
         second,
         [
-            (first, FORGETS),
+            (first, RESTARTS_FROM_ZERO),
             ([0.25, -1, -2], NO_DISCOUNT),
-            ([1.625, -0.5, -4], PILES_UP),
+            ([1.625, -0.5, -4], ACCUMULATES),
             ([0.625, -0.5375, -2.26875], ALIASED),
         ],
         SECOND_SWEEP,
     )
     sweeps(3, [0.515625, -0.5875, -2.25])
     policy = np.array([[0.0, 1], [1, 0], [1, 0]])
-    Case(answer, P=P, R=R / 4, policy=policy, gamma=0.8, n_sweeps=2).returns([0.1, 1.4, 0.3])
+    Case(answer, P=P, R=R / 4, policy=policy, gamma=0.8, n_sweeps=2).expect([0.1, 1.4, 0.3])
 
 
 def value_iteration(answer: Answer) -> None:
     def sweeps(n: int, right: list[float], mistakes: Mistakes = (), advice: str = ON_PAPER) -> None:
-        Case(answer, P=P, R=R, gamma=0.5, n_sweeps=n).returns(right, mistakes, advice)
+        Case(answer, P=P, R=R, gamma=0.5, n_sweeps=n).expect(right, mistakes, advice)
 
     first, second = [2.0, 4, -2], [1.5, 5, 0]
     sweeps(
@@ -131,15 +131,15 @@ def value_iteration(answer: Answer) -> None:
         2,
         second,
         [
-            (first, FORGETS),
+            (first, RESTARTS_FROM_ZERO),
             ([3, 6, 2], NO_DISCOUNT),
-            ([3.5, 9, -2], PILES_UP),
+            ([3.5, 9, -2], ACCUMULATES),
             ([1.5, 4.75, 0.375], ALIASED),
         ],
         SECOND_SWEEP,
     )
     sweeps(3, [2, 4.75, 0.5])
-    Case(answer, P=P, R=R / 4, gamma=0.8, n_sweeps=2).returns([0.6, 1.4, 0.3])
+    Case(answer, P=P, R=R / 4, gamma=0.8, n_sweeps=2).expect([0.6, 1.4, 0.3])
 
 
 CHECKS = {

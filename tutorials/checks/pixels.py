@@ -7,19 +7,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .comparing import Answer, CheckFailed, Trial, floats
+from .assertions import Answer, CheckFailed, Trial, floats
 
 Image = NDArray[np.uint8]
 
 
-class _Counter(gym.Env[Image, int]):
-    """Its nth image is filled with n. Like some emulators, it draws them all into one array."""
+class _CountingEnv(gym.Env[Image, int]):
+    """An environment whose nth image is filled with n. Like some emulators, it reuses one array."""
 
     def __init__(self) -> None:
         self.observation_space = gym.spaces.Box(0, 255, (2, 4, 1), np.uint8)
         self.action_space = gym.spaces.Discrete(2)  # type: ignore[assignment]
         self.screen = np.zeros((2, 4, 1), np.uint8)
-        self.rest: tuple[Any, ...] = ()  # what the last call returned beside its image
+        self.rest: tuple[Any, ...] = ()  # what the last call returned after the image
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -39,7 +39,7 @@ def frame_stack(answer: Answer) -> None:
     # The images in each stack, over three episodes that start with the images 1, 6 and 8.
     threes = [1, 1, 1], [1, 1, 2], [1, 2, 3], [2, 3, 4], [3, 4, 5], [6, 6, 6], [6, 6, 7], [8, 8, 8]
     for k in (3, 2, 1):
-        env = _Counter()
+        env = _CountingEnv()
         wrapper = answer(env, k)
         kept: list[tuple[Image, Image]] = []
         for right in (three[-k:] for three in threes):
@@ -135,7 +135,7 @@ def convolve(answer: Answer) -> None:
         [
             (
                 [[0, 1, 2], [4, -9, 1]],
-                "The filter is flipped, as in a mathematician's convolution. Lay it on as it is.",
+                "The filter is flipped, as in a mathematician's convolution. Do not flip it.",
             ),
             ([[-8, 5, 2], [4, 3, -11]], "The filter's rows and columns are swapped."),
             (floats([[-4, -1, -2], [6, 5, -11]]) / 4, "This is the products' mean. Add them up."),

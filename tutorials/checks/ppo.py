@@ -2,25 +2,27 @@
 
 from math import e, exp, inf, log, pi
 
-from .comparing import Answer, CheckFailed, Trial, floats, matches
+from .assertions import Answer, CheckFailed, Trial, floats, matches
 
-_MEAN_OVER_NUMBERS = "This is a mean over the action's D numbers. Their terms add up: take the sum."
+_MEAN_OVER_DIMENSIONS = (
+    "This is a mean over the action's D numbers. Their terms add up: take the sum."
+)
 
 
 def log_density(answer: Answer) -> None:
     trial = Trial(
         answer,
         action=floats([[1, 5], [3, 0]]),
-        mean=floats([[0, 1], [3, 1]], learned=True),
-        std=floats([[1, 2], [0.5, 0.5]], learned=True),
+        mean=floats([[0, 1], [3, 1]], requires_grad=True),
+        std=floats([[1, 2], [0.5, 0.5]], requires_grad=True),
     )
-    c = log(2 * pi)  # half of it for each of the two numbers
-    # The actions lie 1 and 2 deviations from the mean in the first row, and 0 and 2 in the second.
+    c = log(2 * pi)  # half of it for each of the two action dimensions
+    # The actions are 1 and 2 standard deviations from the mean in row 0, and 0 and 2 in row 1.
     first, second = -2.5 - log(2) - c, -2 + log(4) - c
     trial.expect(
         [first, second],
         [
-            ([first / 2, second / 2], _MEAN_OVER_NUMBERS),
+            ([first / 2, second / 2], _MEAN_OVER_DIMENSIONS),
             ([-first, -second], "The sign is flipped: actions far from the mean are less likely."),
             ([exp(first), exp(second)], "This is the density. Return its logarithm."),
             ([-2.5 - c, -2 - c], "The term -log(std) is missing, so a wider policy costs nothing."),
@@ -34,19 +36,19 @@ def log_density(answer: Answer) -> None:
             ),
         ],
     )
-    trial.expect_gradient("mean", [[1, 1], [0, -4]])  # z / std, at z deviations from the mean
+    trial.expect_gradient("mean", [[1, 1], [0, -4]])  # z / std, where z = (action - mean) / std
     trial.expect_gradient("std", [[0, 1.5], [-2, 6]])  # (z² - 1) / std
     Trial(
         answer,
         action=floats([[-1.5, 0, 2]]),
-        mean=floats([[0.5, -1, 2]], learned=True),
-        std=floats([[2, 1, 0.25]], learned=True),
+        mean=floats([[0.5, -1, 2]], requires_grad=True),
+        std=floats([[2, 1, 0.25]], requires_grad=True),
     ).expect(
         [-1 + log(2) - 1.5 * c],
         [
             (
                 [-1 + log(2) - c],
-                "The constant suits two numbers. It is -log(2 pi) / 2 for each of D.",
+                "The constant is right only for D = 2. Add -log(2 pi) / 2 for each of D numbers.",
             )
         ],
     )
@@ -56,9 +58,9 @@ def clipped_loss(answer: Answer) -> None:
     def trial_with(clip_range: float) -> Trial:
         return Trial(
             answer,
-            log_prob=floats([log(p) for p in (0.2, 0.2, 0.1, 0.1, 0.44)], learned=True),
-            old_log_prob=floats([log(p) for p in (0.1, 0.1, 0.2, 0.2, 0.4)], learned=True),
-            advantage=floats([3, -1, 2, -4, 10], learned=True),
+            log_prob=floats([log(p) for p in (0.2, 0.2, 0.1, 0.1, 0.44)], requires_grad=True),
+            old_log_prob=floats([log(p) for p in (0.1, 0.1, 0.2, 0.2, 0.4)], requires_grad=True),
+            advantage=floats([3, -1, 2, -4, 10], requires_grad=True),
             clip_range=clip_range,
         )
 
@@ -71,7 +73,7 @@ def clipped_loss(answer: Answer) -> None:
             (total / 5, "The sign is flipped: a loss is minimised, so it is minus the gain."),
             (-total, "This is a sum, which grows with the batch. Take the mean."),
             (-14 / 5, "Nothing is clipped."),
-            (-11.8 / 5, "The minimum is missing, so a move in the wrong direction is forgiven."),
+            (-11.8 / 5, "The minimum is missing, so a move in the wrong direction is clipped too."),
             (-15.4 / 5, "This takes the larger term. Take the smaller, before the minus sign."),
             (
                 -(3.6 - 1.2 + 1 - 2 + 11) / 5,
@@ -97,13 +99,13 @@ def clipped_loss(answer: Answer) -> None:
         )
     for name in ("old_log_prob", "advantage"):
         if trial.gradient(name).any():
-            raise CheckFailed(f"`{name}` is not detached. It must stand still over the epochs.")
+            raise CheckFailed(f"`{name}` is not detached. It must stay fixed over the epochs.")
     trial_with(inf).expect(-14 / 5, [(-total / 5, "The clip is always 0.2. Use `clip_range`.")])
     Trial(
         answer,
-        log_prob=floats([log(p) for p in (3, 1.2, 1.8, 2.4, 2)], learned=True),  # densities
-        old_log_prob=floats([log(2)] * 5, learned=True),
-        advantage=floats([0.5, -2.5, -1.5, 0.25, 0], learned=True),
+        log_prob=floats([log(p) for p in (3, 1.2, 1.8, 2.4, 2)], requires_grad=True),  # densities
+        old_log_prob=floats([log(2)] * 5, requires_grad=True),
+        advantage=floats([0.5, -2.5, -1.5, 0.25, 0], requires_grad=True),
         clip_range=0.3,
     ).expect(
         -(1.3 * 0.5 - 0.7 * 2.5 - 0.9 * 1.5 + 1.2 * 0.25) / 5,
@@ -113,7 +115,7 @@ def clipped_loss(answer: Answer) -> None:
 
 
 def mean_kl(answer: Answer) -> None:
-    # The second step's policy has not moved. The first's numbers add 2 and 1/2 + 1/e².
+    # The second step's policy has not moved. The first step's two dimensions add 2 and 1/2 + 1/e².
     total = 2.5 + 1 / e**2
     Trial(
         answer,
@@ -124,12 +126,12 @@ def mean_kl(answer: Answer) -> None:
     ).expect(
         total / 2,
         [
-            (total / 4, _MEAN_OVER_NUMBERS),
+            (total / 4, _MEAN_OVER_DIMENSIONS),
             (total, "This is a sum over the steps, which grows with the batch. Take their mean."),
             ((1 + e**2 / 2) / 2, "Old and new are swapped. The KL is not symmetric."),
             ((total - 2) / 2, "The logarithm is upside down: it is of the new std over the old."),
             (total / 2 + 1, "The -1/2 is missing: equal policies must have a KL of 0."),
-            ((1.5 + 1 / e) / 2, "The deviations are not squared in the fraction."),
+            ((1.5 + 1 / e) / 2, "The standard deviations are not squared in the fraction."),
         ],
     )
     total = (log(2 / 3) + 13 / 8) + (0 + 2 / 2) + (log(2) + 1 / 8) - 3 / 2
@@ -146,8 +148,11 @@ def mean_kl(answer: Answer) -> None:
                 total / 3,
                 "The axes are swapped: sum over the D numbers, and average over the steps.",
             ),
-            (total - 6 / 8 + 1 / 8, "The old deviation is not squared in the fraction."),
-            (total + 1 / 2, "The constant suits two numbers. It is -1/2 for each of D."),
+            (total - 6 / 8 + 1 / 8, "The old standard deviation is not squared in the fraction."),
+            (
+                total + 1 / 2,
+                "The constant is right only for D = 2. Add -1/2 for each of D numbers.",
+            ),
         ],
     )
 

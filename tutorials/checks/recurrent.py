@@ -5,7 +5,7 @@ from torch import Tensor
 
 from batchers import DictTensor
 
-from .comparing import Answer, CheckFailed, Trial, flags, floats, matches, step
+from .assertions import Answer, CheckFailed, Trial, flags, floats, matches, step
 
 
 def speedometer(answer: Answer) -> None:
@@ -62,7 +62,7 @@ def unroll(answer: Answer) -> None:
         answer,
         cell=lambda frame, hidden: frame + hidden,
         hidden=floats([[10], [20]]),
-        frames=floats([[[1], [2], [3]], [[4], [5], [6]]], learned=True),
+        frames=floats([[[1], [2], [3]], [[4], [5], [6]]], requires_grad=True),
         episode_start=flags([[0, 1, 0], [0, 0, 0]]),
     )
     mistakes = [

@@ -4,7 +4,7 @@ from math import log
 
 import torch
 
-from .comparing import (
+from .assertions import (
     NO_MASK,
     PADDED_COUNT,
     SUMMED,
@@ -43,7 +43,10 @@ def policy_loss(answer: Answer) -> None:
             (-total / 4, PADDED_COUNT),
             (-total, SUMMED),
             (-total / 2, "This divides by the number of episodes. Count the real steps."),
-            (-log(0.2 * 0.5 * 0.75) / 3, "The weight is missing: every action would be praised."),
+            (
+                -log(0.2 * 0.5 * 0.75) / 3,
+                "The weight is missing: every action would be reinforced.",
+            ),
         ],
         note="The actions taken at the three real steps have probabilities 0.2, 0.5 and 0.75.",
     )

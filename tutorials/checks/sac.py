@@ -5,9 +5,17 @@ import math
 import torch
 from torch import Tensor
 
-from .comparing import VALUE_AFTER_DEATH, Answer, CheckFailed, Trial, flags, floats, matches
+from .assertions import (
+    BOOTSTRAP_AFTER_TERMINATION,
+    Answer,
+    CheckFailed,
+    Trial,
+    flags,
+    floats,
+    matches,
+)
 
-_HIGHEST = "This believes the highest critic, which makes overestimation worse. Take the lowest."
+_HIGHEST = "This takes the highest critic, which makes overestimation worse. Take the lowest."
 _AVERAGED = "This averages the critics, which leaves their errors in. Take the lowest."
 _FIRST = "Only the first critic counts. Take the lowest in each row."
 _WHOLE_BATCH = "This is the lowest value in the whole batch. Take the lowest in each row."
@@ -22,8 +30,8 @@ def soft_target(answer: Answer) -> None:
         answer,
         reward=floats([1, 0, -2]),
         terminated=flags([0, 0, 1]),
-        next_q=floats([[4, 8], [-2, -6], [10, 20]], learned=True),
-        next_log_prob=floats([-4, 8, -8], learned=True),
+        next_q=floats([[4, 8], [-2, -6], [10, 20]], requires_grad=True),
+        next_log_prob=floats([-4, 8, -8], requires_grad=True),
         alpha=0.25,
         gamma=0.5,
     )
@@ -37,7 +45,7 @@ def soft_target(answer: Answer) -> None:
             ([2.5, -2, -2], _ENTROPY_SIGN),
             ([3, -3, -2], _NO_ENTROPY),
             ([5, -7, -2], _NO_ALPHA),
-            ([3.5, -4, 4], VALUE_AFTER_DEATH),
+            ([3.5, -4, 4], BOOTSTRAP_AFTER_TERMINATION),
             ([3.5, -4, -1], "The entropy goes on after a termination, where no action follows."),
             ([4, -5, -2], "The entropy is not discounted. It belongs to the next state's value."),
             ([4, -5, 0], "The entropy is not discounted. It belongs to the next state's value."),
@@ -87,7 +95,7 @@ def squash(answer: Answer) -> None:
         action,
         [
             (u, "The action is not squashed. Take its tanh."),
-            (u.clamp(-1, 1), "The action is cut off. Take its tanh instead."),
+            (u.clamp(-1, 1), "The action is clipped. Take its tanh instead."),
             (mean.tanh(), "The action ignores the noise."),
             (mean.tanh() + std * noise, "Add the noise before the tanh, to stay within bounds."),
         ],
@@ -119,11 +127,14 @@ def squash(answer: Answer) -> None:
         note="These are the log-densities, your second result.",
     )
 
-    for part, name, by_mean, by_std in [
+    for part, name, mean_gradient, std_gradient in [
         (actions, "action", slope, slope * noise),
         (densities, "log-density", 2 * action, 2 * action * noise - 1 / std),
     ]:
-        if not (matches(part.gradient("mean"), by_mean) and matches(part.gradient("std"), by_std)):
+        if not (
+            matches(part.gradient("mean"), mean_gradient)
+            and matches(part.gradient("std"), std_gradient)
+        ):
             raise CheckFailed(
                 f"The {name} has the right value, but the wrong gradient. It must reach `mean` and "
                 "`std` through the draw, so detach nothing."
@@ -139,8 +150,8 @@ def squash(answer: Answer) -> None:
 def soft_policy_loss(answer: Answer) -> None:
     trial = Trial(
         answer,
-        q=floats([[4, 8], [-2, -6], [11, 20]], learned=True),
-        log_prob=floats([-4, 8, 2], learned=True),
+        q=floats([[4, 8], [-2, -6], [11, 20]], requires_grad=True),
+        log_prob=floats([-4, 8, 2], requires_grad=True),
         alpha=0.25,
     )
     trial.expect(
@@ -169,8 +180,8 @@ def soft_policy_loss(answer: Answer) -> None:
 def temperature_loss(answer: Answer) -> None:
     trial = Trial(
         answer,
-        log_alpha=floats(-2, learned=True),
-        log_prob=floats([1, -3, -7], learned=True),
+        log_alpha=floats(-2, requires_grad=True),
+        log_prob=floats([1, -3, -7], requires_grad=True),
         target_entropy=-1.0,
     )
     trial.expect(

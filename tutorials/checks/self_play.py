@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .comparing import Answer, CheckFailed, Trial, floats
+from .assertions import Answer, CheckFailed, Trial, floats
 
 _PAYOFF = [[0, -1, 3], [1, 0, -2], [-3, 2, 0]]  # not the lesson's, so that it must be read
 _OTHER_GAME = "This uses the lesson's game. Use the argument `payoff`."
@@ -64,7 +64,7 @@ def exploitability(answer: Answer) -> None:
 
 
 def _draws(answer: Answer, pool: Tensor, n_games: int) -> Tensor:
-    """The number of the member that each game gets."""
+    """The index in `pool` of each game's opponent."""
     opponents = Trial(answer, pool=pool, n_games=n_games).tensor([n_games, 3])
     is_member = torch.isclose(opponents[:, None].float(), pool).all(2)
     if not is_member.any(1).all():
@@ -75,18 +75,18 @@ def _draws(answer: Answer, pool: Tensor, n_games: int) -> Tensor:
 def draw_opponents(answer: Answer) -> None:
     pool = floats([[1, 0, 0], [0.2, 0.8, 0], [0, 0.3, 0.7], [0.1, 0.1, 0.8], [0.4, 0, 0.6]])
     drawn = _draws(answer, pool, 2000)
-    shares = drawn.bincount(minlength=5) / 2000  # each is 0.2, with a deviation of 0.009
-    # One draw that all games share may be the latest self by chance.
-    if shares[-1] == 1 and all(_draws(answer, pool, 4).eq(4).all() for _ in range(20)):
+    frequencies = drawn.bincount(minlength=5) / 2000  # each is 0.2, with a standard error of 0.009
+    # One draw that all games share may pick the latest policy by chance.
+    if frequencies[-1] == 1 and all(_draws(answer, pool, 4).eq(4).all() for _ in range(20)):
         raise CheckFailed("Every game is against the latest self. Draw from the whole pool.")
-    if shares.max() == 1:
+    if frequencies.max() == 1:
         raise CheckFailed("All games have the same opponent. Draw anew for each game.")
-    if (shares == 0).any():
+    if (frequencies == 0).any():
         raise CheckFailed(
-            f"Row {int(shares.argmin())} of a pool of 5 is never drawn. `torch.randint(k, ...)` "
-            "draws from 0 to k - 1."
+            f"Row {int(frequencies.argmin())} of a pool of 5 is never drawn. "
+            "`torch.randint(k, ...)` draws from 0 to k - 1."
         )
-    if (shares - 0.2).abs().max() > 0.05:
+    if (frequencies - 0.2).abs().max() > 0.05:
         raise CheckFailed("Some members are drawn more often than others. Make all equally likely.")
     if drawn.equal(_draws(answer, pool, 2000)):
         raise CheckFailed("Two calls give the same opponents. Draw them at random.")

@@ -1,13 +1,15 @@
-"""What a teacher would draw on the board. It is kept here so that the lessons show only RL."""
+"""The lessons' diagrams. Their drawing code is here so that the notebooks show only RL."""
 
 from collections.abc import Callable
 
 import matplotlib.pyplot as plt
 
-from . import core, deep, foundations, others
+from . import core, foundations, sac_and_pixels, self_play_and_feedback
 
 _DIAGRAMS: dict[str, Callable[[], None]] = {
-    name: draw for part in (foundations, core, deep, others) for name, draw in part.DIAGRAMS.items()
+    name: draw
+    for part in (foundations, core, sac_and_pixels, self_play_and_feedback)
+    for name, draw in part.DIAGRAMS.items()
 }
 
 

@@ -1,4 +1,4 @@
-"""Boxes and arrows, on a board that is measured in inches."""
+"""Draws boxes and arrows on a figure whose coordinates are inches."""
 
 from typing import Any
 

@@ -9,16 +9,16 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from .course import choose, course
-from .downloads import find_submitters
+from .course import choose_lessons, course
 from .errors import InputError
-from .filling import require_a_match
-from .finding import find_files
 from .gradebook import read_gradebook
-from .installation import installed_paths
-from .private import read_checks
+from .gradebook_update import require_matching_student
+from .installed_paths import installed_paths
+from .private_checks import read_checks
 from .sandbox import Sandbox
 from .students import Owners
+from .submissions import find_files
+from .submitters import find_submitters
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if options.level < 1:
         parser.error(f"--level is {options.level}. Give 1 or more.")
     if options.column is not None and options.gradebook is None:
-        parser.error(f"--column is {options.column!r}, but of no file. Give --gradebook too.")
+        parser.error(f"--column is {options.column!r}, which needs --gradebook too.")
     try:
         _grade(options)
     except InputError as error:
@@ -38,27 +38,29 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _grade(options: argparse.Namespace) -> None:
     try:
-        from .marking import grade_files, require_common_lessons, separate_namesakes
+        from .grading import grade_files, require_common_lessons, separate_same_named_students
         from .reporting import not_graded, write_reports
-        from .running import Runner
+        from .runner import Runner
     except ModuleNotFoundError as error:
         sys.exit(f"The grader needs {error.name}. Run: pip install ipython psutil")
     root, out = options.submissions, options.out
-    installed = installed_paths()  # before the teacher's checks import modules of their own
+    installed = installed_paths()  # listed before the teacher's checks import further modules
     private = read_checks(options.checks) if options.checks else None
     lessons = course(private.exercises if private else ())
-    named = choose(lessons, options.lessons) if options.lessons else []
+    requested = choose_lessons(lessons, options.lessons) if options.lessons else []
     book = read_gradebook(options.gradebook, options.column) if options.gradebook else None
-    _prepare(root, out)
-    # A first look at who handed in, which keeps no notebook in memory.
+    _prepare_output_folder(root, out)
+    # A first pass finds out who handed in work. It keeps no notebook's content in memory.
     files = [
         file if file.is_metadata else replace(file, content=b"")
         for file in find_files(root, options.level)
     ]
     owners = Owners(options.level, lessons, find_submitters(files, options.level, book))
     if book is not None:
-        require_a_match(book, {s for file in files for s in owners.of(file, is_notebook=False)})
-        if not named:
+        require_matching_student(
+            book, {s for file in files for s in owners.of(file, is_notebook=False)}
+        )
+        if not requested:
             require_common_lessons(root, owners)
 
     sandbox = None
@@ -70,20 +72,20 @@ def _grade(options: argparse.Namespace) -> None:
         for path in private.data if private else ():
             print(f"The checks can read {path}, and so can the answers that they judge.")
     if private is not None:
-        with closing(Runner(options.timeout, private, sandbox)) as trial:
-            trial.start()
+        with closing(Runner(options.timeout, private, sandbox)) as runner:
+            runner.start()  # fails now if the checks cannot load in a worker
 
     results = []
-    for result in grade_files(root, owners, named, private, options.timeout, sandbox):
+    for result in grade_files(root, owners, requested, private, options.timeout, sandbox):
         results.append(result)
         for marks in result.marks:
             print(f"{marks.points} of {len(marks.verdicts)}  {result.path}", flush=True)
     if not any(result.marks for result in results):
         heading = f"{root} holds no notebook of the course that could be graded."
         sys.exit("\n  ".join([heading, *not_graded(results)]))
-    results = separate_namesakes(results, options.level)
+    results = separate_same_named_students(results, options.level)
     handed_in = [marks.lesson for result in results for marks in result.marks]
-    counted = named or [lesson for lesson in lessons if lesson in handed_in]
+    counted = requested or [lesson for lesson in lessons if lesson in handed_in]
     try:
         summary = write_reports(results, counted, book, out)
     except OSError as error:
@@ -102,8 +104,8 @@ def _parser() -> argparse.ArgumentParser:
         "submissions",
         type=_path,
         metavar="SUBMISSIONS",
-        help="a folder or a zip file, with a folder or a file for each student, or as Moodle, "
-        "Canvas or Gradescope gives it. It is only read",
+        help="a folder or a zip file, with a folder or a file for each student, or a download "
+        "from Moodle, Canvas or Gradescope. It is never modified",
     )
     parser.add_argument(
         "--out",
@@ -145,7 +147,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--column",
         metavar="NAME",
-        help="the gradebook's column to fill, if it has several of grades",
+        help="the gradebook's column to fill, if it has several columns of grades",
     )
     parser.add_argument(
         "--checks",
@@ -157,7 +159,7 @@ def _parser() -> argparse.ArgumentParser:
         "--no-sandbox",
         action="store_true",
         help="run the students' code with your rights, so that it can read and change your files "
-        "and everyone's marks. For a container that holds nothing else, or work that you trust",
+        "and everyone's marks. Use it in a container that holds nothing else, or for trusted work",
     )
     return parser
 
@@ -166,8 +168,8 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def _prepare(root: Path, out: Path) -> None:
-    """Make the folder for the results, or say what is wrong before any time is spent."""
+def _prepare_output_folder(root: Path, out: Path) -> None:
+    """Create the results folder, or exit with an error before any grading is done."""
     try:
         if not root.exists():
             sys.exit(f"There is no {root}. Give the folder or the zip file of the submissions.")
@@ -175,7 +177,7 @@ def _prepare(root: Path, out: Path) -> None:
             sys.exit(f"{out} lies among the submissions. Give an --out that is outside {root}.")
         if out.exists() and (out.is_file() or any(out.iterdir())):
             sys.exit(f"{out} exists, and is never overwritten. Move it, or give another --out.")
-        (out / "feedback").mkdir(parents=True)  # which shows that it can be written to
+        (out / "feedback").mkdir(parents=True)  # tests that the folder is writable
         (out / "feedback").rmdir()
     except OSError as error:
         sys.exit(f"Cannot use {error.filename}: {error.strerror}. Give another folder.")
@@ -184,7 +186,7 @@ def _prepare(root: Path, out: Path) -> None:
 if __name__ == "__main__":
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that the console cannot show
-    for name in ("SIGTERM", "SIGHUP"):  # these clean up as Ctrl-C does
+    for name in ("SIGTERM", "SIGHUP"):  # raise KeyboardInterrupt, so that cleanup runs
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
             signal.signal(getattr(signal, name), signal.default_int_handler)
     try:

@@ -2,4 +2,4 @@
 
 
 class InputError(Exception):
-    """An option or a file of the teacher's cannot be used. The message says why, and what to do."""
+    """Raised for an unusable option or file from the teacher. The message says how to fix it."""

@@ -1,21 +1,21 @@
-"""Reads who handed in what from a Gradescope export, whose folders have only numbers."""
+"""Reads who handed in what from a Gradescope export, whose folders are only numbered."""
 
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from .errors import InputError
-from .finding import File, Parts, printable
 from .students import Student
+from .submissions import File, Parts, printable
 
 _EXPORT = re.compile(r"assignment_\d+_export")
 _SUBMISSION = re.compile(r"submission_\d+")
-_DOCUMENT_MARKER = re.compile(rb"^(---|\.\.\.)[ \t\r]*$", re.MULTILINE)  # some exports have strays
+_DOCUMENT_MARKER = re.compile(rb"^(---|\.\.\.)[ \t\r]*$", re.MULTILINE)  # stray ones break YAML
 _FIX = "Export the submissions from Gradescope again."
 
 
 def read_submitters(files: Sequence[File]) -> dict[Parts, tuple[Student, ...]]:
-    """The students of each submission, by its path. One that is not listed keeps its number."""
+    """Map each submission's path to its students. An unlisted one is named by its folder."""
     metadata = {file.parts[:-1]: file for file in files if file.is_metadata}
     listed: dict[Parts, dict[str, tuple[Student, ...]]] = {}  # by the export's path
     found = {}
@@ -25,13 +25,15 @@ def read_submitters(files: Sequence[File]) -> dict[Parts, tuple[Student, ...]]:
             is_export = export in metadata or any(map(_EXPORT.match, export[-1:]))
             if is_export and _SUBMISSION.match(part):
                 if export not in listed:
-                    listed[export] = _groups(metadata[export]) if export in metadata else {}
+                    listed[export] = (
+                        _parse_submitters(metadata[export]) if export in metadata else {}
+                    )
                 found[(*export, part)] = listed[export].get(part) or (Student(part),)
-                break  # all that lies deeper is the students' own
+                break  # the students chose all deeper names
     return found
 
 
-def _groups(file: File) -> dict[str, tuple[Student, ...]]:
+def _parse_submitters(file: File) -> dict[str, tuple[Student, ...]]:
     try:
         return {
             name: tuple(dict.fromkeys(map(_student, submission[":submitters"])))
@@ -45,7 +47,7 @@ def _groups(file: File) -> dict[str, tuple[Student, ...]]:
 
 
 def _student(submitter: dict[str, str]) -> Student:
-    """The keys are Ruby's symbols, which begin with a colon."""
+    """Parse one submitter. The keys are Ruby symbols, so they begin with a colon."""
     name, sid, email = (
         printable(submitter.get(key, "").strip()) for key in (":name", ":sid", ":email")
     )

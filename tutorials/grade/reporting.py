@@ -7,15 +7,15 @@ from pathlib import Path
 from textwrap import indent
 
 from .course import Lesson
-from .filling import Filled, fill
-from .finding import printable
 from .gradebook import Gradebook
-from .marking import Marks, Result
+from .gradebook_update import GradebookUpdate, update_gradebook
+from .grading import Marks, Result
 from .students import Student
+from .submissions import printable
 
 _MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _READ_AS_VALUE = re.compile(rf"true|false|({_MONTHS})[a-z]*\W*\d[\W\d]*", re.IGNORECASE)
-_PLAIN_ID = re.compile(r"[1-9][0-9]{0,10}")  # which a spreadsheet shows and saves as it is
+_PLAIN_ID = re.compile(r"[1-9][0-9]{0,10}")  # a spreadsheet does not reformat these
 _DAMAGED = "damaged. The cells that could be read were graded"
 
 
@@ -39,17 +39,17 @@ def write_reports(
         _write(out / path, _feedback(heading, files, lessons))
         cells: list[str | int] = [points.get(exercise, "") for exercise in exercises]
         is_plain = not student.id or _PLAIN_ID.fullmatch(student.id)
-        id_ = student.id if is_plain else _as_text(student.id)
-        rows.append([_as_text(name), *cells, total, len(exercises), path, id_])
+        id_ = student.id if is_plain else _escape_for_spreadsheet(student.id)
+        rows.append([_escape_for_spreadsheet(name), *cells, total, len(exercises), path, id_])
         totals[student] = total if counted else None
     # Excel reads UTF-8 only after a byte order mark.
     with (out / "grades.csv").open("x", encoding="utf-8-sig", newline="") as file:
         csv.writer(file).writerows(rows)
     summary = _summary(results, students, lessons)
     if book is not None:
-        filled = fill(book, totals, len(exercises))
-        (out / "gradebook.csv").write_bytes(filled.content)
-        summary += f"\n\n{_gradebook_summary(filled)}"
+        update = update_gradebook(book, totals, len(exercises))
+        (out / "gradebook.csv").write_bytes(update.content)
+        summary += f"\n\n{_gradebook_summary(update)}"
     _write(out / "summary.txt", summary)
     return summary
 
@@ -59,7 +59,7 @@ def not_graded(results: list[Result]) -> list[str]:
 
 
 def _by_student(results: list[Result]) -> dict[Student, list[Result]]:
-    """In alphabetical order. A folder that a teacher names "Ana Lee (41)" is that student's too."""
+    """Group results by student, alphabetically. A folder "Ana Lee (41)" joins the id 41."""
     pairs = [(student, result) for result in results for student in result.students]
     with_id = {str(student): student for student, _ in pairs if student.id}
     students: dict[Student, list[Result]] = defaultdict(list)
@@ -71,7 +71,7 @@ def _by_student(results: list[Result]) -> dict[Student, list[Result]]:
 def _versions(files: list[Result], lesson: Lesson) -> list[Marks]:
     """A student's versions of a lesson. The one that counts comes first."""
     marks = [m for result in files for m in result.marks if m.lesson is lesson]
-    return sorted(marks, key=lambda m: (-m.points, -_answered(m)))
+    return sorted(marks, key=lambda m: (-m.points, -_count_answered(m)))
 
 
 def _feedback(heading: str, files: list[Result], lessons: list[Lesson]) -> str:
@@ -89,7 +89,7 @@ def _feedback(heading: str, files: list[Result], lessons: list[Lesson]) -> str:
             paragraphs.append(indent(f"{line}\n{indent(verdict.message, '    ')}".rstrip(), "  "))
     return "\n\n".join(
         paragraphs
-        + _section("Not graded", not_graded([r for r in files if not r.is_clutter]))
+        + _section("Not graded", not_graded([r for r in files if not r.is_ignored]))
         + _section("Note", [f"{r.path}: {_DAMAGED}" for r in files if r.is_damaged])
     )
 
@@ -97,7 +97,7 @@ def _feedback(heading: str, files: list[Result], lessons: list[Lesson]) -> str:
 def _summary(
     results: list[Result], students: dict[Student, list[Result]], lessons: list[Lesson]
 ) -> str:
-    notes, several, right = [], [], []
+    notes, with_versions, right = [], [], []
     for result in results:
         if result.is_damaged:
             notes.append(f"{result.path}: {_DAMAGED}")
@@ -108,11 +108,11 @@ def _summary(
             notes.append(f"{name}: handed in nothing that could be graded")
         for lesson in lessons:
             if len(versions := _versions(files, lesson)) > 1:
-                several.append(f"{name}, {lesson.title}")
-                several += [f"  {_score(marks)}  {marks.path}" for marks in versions]
+                with_versions.append(f"{name}, {lesson.title}")
+                with_versions += [f"  {_score(marks)}  {marks.path}" for marks in versions]
     for lesson in lessons:
         counted = [marks for s in students.values() for marks in _versions(s, lesson)[:1]]
-        if not any(map(_answered, counted)):
+        if not any(map(_count_answered, counted)):
             notes.append(
                 f"{lesson.title}: nobody answered it, yet it counts in out_of. "
                 "If it was not set, name the others with --lessons"
@@ -124,7 +124,7 @@ def _summary(
                 last_line = errors.pop().rpartition("\n")[2][:200]
                 notes.append(f"{exercise}: every answer ended in {printable(last_line)}")
             right.append(f"{exercise}: {n_right} of {len(counted)}")
-    unusable = [r for r in results if not (r.is_clutter or r.is_other_lesson)]
+    unusable = [r for r in results if not (r.is_ignored or r.is_other_lesson)]
     others = Counter(result.problem for result in results if result.is_other_lesson)
     n_graded = sum(bool(result.marks) for result in results)
     return "\n\n".join(
@@ -139,21 +139,21 @@ def _summary(
             ),
             *_section(
                 "Not graded: automatic copies, and hidden or system files",
-                [result.path for result in results if result.is_clutter],
+                [result.path for result in results if result.is_ignored],
             ),
             *_section(
                 "Several versions, of which the first counts. If they are by different students, "
                 "rename one's folder, or grade again with another --level",
-                several,
+                with_versions,
             ),
             *_section("To look at", notes),
         ]
     )
 
 
-def _gradebook_summary(filled: Filled) -> str:
-    sections = [text for title, lines in filled.lists.items() for text in _section(title, lines)]
-    return "\n\n".join([filled.heading, *sections])
+def _gradebook_summary(update: GradebookUpdate) -> str:
+    sections = [text for title, lines in update.lists.items() for text in _section(title, lines)]
+    return "\n\n".join([update.heading, *sections])
 
 
 def _section(title: str, lines: list[str]) -> list[str]:
@@ -164,21 +164,21 @@ def _score(marks: Marks) -> str:
     return f"{marks.points} of {len(marks.verdicts)}"
 
 
-def _answered(marks: Marks) -> int:
+def _count_answered(marks: Marks) -> int:
     return sum(verdict.status != "unanswered" for verdict in marks.verdicts.values())
 
 
-def _as_text(name: str) -> str:
-    """An apostrophe keeps a spreadsheet from seeing a formula, a number or a date in a name."""
+def _escape_for_spreadsheet(name: str) -> str:
+    """Add an apostrophe where a spreadsheet would read a formula, a number or a date."""
     is_safe = name[:1].isalpha() and not _READ_AS_VALUE.fullmatch(name)
     # Where the semicolon separates columns, what follows one begins a cell too.
     return ("" if is_safe else "'") + re.sub(r";(?=\s*[-=+@\"])", ";'", name)
 
 
 def _file_name(name: str, taken: set[str]) -> str:
-    """A name that every system accepts, and that differs from those `taken` in more than case."""
+    """A feedback file name that is valid on every system and not yet `taken`, ignoring case."""
     stem = re.sub(r'[<>:"/\\|?*.;=]', "_", name)[:50].strip(" -")
-    file_name, n = f"{stem}-feedback.txt", 1  # the ending also avoids Windows' CON and NUL
+    file_name, n = f"{stem}-feedback.txt", 1  # the suffix also avoids Windows' CON and NUL
     while file_name.casefold() in taken:
         n += 1
         file_name = f"{stem}-feedback-{n}.txt"

@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .errors import InputError
-from .installation import import_path
+from .installed_paths import import_path
 
 SCRATCH_MEGABYTES = 250
 
 _ISOLATION = (
     "--unshare-all",  # its own network, process ids and shared memory
     "--unshare-user",
-    "--disable-userns",  # or it could mount a scratch folder of any size
+    "--disable-userns",  # otherwise the code could mount a tmpfs of any size
     *("--cap-drop", "ALL"),
     *("--hostname", "grader"),
     "--new-session",  # no access to the teacher's terminal
@@ -30,14 +30,14 @@ _REMEDY = (
 )
 
 
-def unavailable(reason: str) -> InputError:
+def unavailable_error(reason: str) -> InputError:
     return InputError(f"The submissions cannot be isolated: {reason}\n{_REMEDY}")
 
 
 class Sandbox:
     """Starts processes that see the `installed` paths, read-only, and an empty scratch folder.
 
-    The paths in `hidden` stay out of sight even if they lie inside the installation.
+    The paths in `hidden` are masked even if they lie inside the installation.
 
     Raises:
         InputError: bubblewrap is missing, or does not work on this machine.
@@ -45,16 +45,16 @@ class Sandbox:
 
     def __init__(self, installed: Sequence[Path], hidden: Sequence[Path]) -> None:
         if sys.platform != "linux":
-            raise unavailable("the sandbox needs Linux.")
+            raise unavailable_error("the sandbox needs Linux.")
         program = shutil.which("bwrap") or shutil.which("bwrap", path=Path(sys.prefix, "bin"))
         if program is None:
-            raise unavailable("bubblewrap's program, bwrap, is not installed.")
+            raise unavailable_error("bubblewrap's program, bwrap, is not installed.")
         self._program, self._installed = program, installed
         self._hidden = [path.resolve() for path in hidden]
-        with self.start(["-c", "pass"]) as trial:
-            errors = trial.communicate()[1]
-        if trial.returncode:
-            raise unavailable(errors.strip() or f"{program} failed.")
+        with self.start(["-c", "pass"]) as process:
+            errors = process.communicate()[1]
+        if process.returncode:
+            raise unavailable_error(errors.strip() or f"{program} failed.")
 
     def start(
         self, arguments: Sequence[str], shared: Sequence[Path] = (), fds: Sequence[int] = ()
@@ -63,7 +63,7 @@ class Sandbox:
         mounts = _mounts([*self._installed, *shared], self._hidden)
         return subprocess.Popen(
             [self._program, *_ISOLATION, *mounts, "--", sys.executable, *arguments],
-            env=_environment(),  # bwrap's own can be read in the sandbox, so --clearenv is too late
+            env=_environment(),  # not --clearenv: the sandbox can read bwrap's own environment
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
@@ -92,7 +92,7 @@ def _environment() -> dict[str, str]:
 def _mounts(visible: Sequence[Path], hidden: Sequence[Path]) -> list[str]:
     """The options that build the sandbox's file system. Each path keeps the name it has outside."""
     options = ["--proc", "/proc", "--dev", "/dev"]
-    for scratch in ("/tmp", "/dev/shm"):  # multiprocessing keeps its locks in the second
+    for scratch in ("/tmp", "/dev/shm"):  # multiprocessing keeps its locks in /dev/shm
         options += ["--size", str(SCRATCH_MEGABYTES * 10**6), "--tmpfs", scratch]
     visible = [path for path in visible if os.path.exists(path)]
     bound: list[Path] = []

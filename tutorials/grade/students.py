@@ -1,4 +1,4 @@
-"""Says whose a file is, from its path. In doubt, two files belong to two students."""
+"""Identifies a file's student from its path. In doubt, two files belong to two students."""
 
 import re
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from .course import Lesson
-from .finding import File, Parts
+from .submissions import File, Parts
 
 Platform = Literal["Canvas", "Gradescope", "Moodle"]
 
@@ -24,30 +24,30 @@ class Student:
         return f"{self.name} ({self.id})" if self.id else self.name
 
 
-def of_folder(name: str) -> Student:
+def student_from_folder(name: str) -> Student:
     return Student(re.sub(r"(?i)\.zip$", "", name))
 
 
 @dataclass(frozen=True)
 class Owners:
-    """What it takes to tell whose a file is."""
+    """Maps submitted files to their students."""
 
     level: int
     lessons: list[Lesson]
-    submitters: Mapping[Parts, tuple[Student, ...]]  # by a submission's path, from `downloads`
+    submitters: Mapping[Parts, tuple[Student, ...]]  # the result of `find_submitters`
 
     def of(self, file: File, *, is_notebook: bool) -> tuple[Student, ...]:
-        """Those whom a platform names, or else the one in the path's part number `level`.
+        """The students that a platform lists for the file, or else the one named at `level`.
 
-        Nobody for a stray file, such as the teacher's list of the class.
+        A stray file, such as the teacher's class list, has no students.
         """
-        if file.is_clutter or file.is_metadata:
+        if file.is_ignored or file.is_metadata:
             return ()
         for n in range(1, len(file.parts) + 1):
             if group := self.submitters.get(file.parts[:n]):
                 return group
         if len(file.parts) > self.level or (file.is_folder and len(file.parts) == self.level):
-            return (of_folder(file.parts[self.level - 1]),)
+            return (student_from_folder(file.parts[self.level - 1]),)
         if not is_notebook and not re.search(r"(?i)\.(ipynb|zip)\b", file.parts[-1]):
             return ()
         return (Student(self._without_lesson(file.parts)),)
@@ -56,10 +56,10 @@ class Owners:
         stem = name = _EXTENSIONS.sub("", parts[-1])
         for lesson in self.lessons:
             pattern = re.escape(lesson.stem)
-            if lesson.is_own:  # "lab" is no part of "Alaba"
+            if lesson.is_custom:  # match whole words, so that "lab" is not cut out of "Alaba"
                 pattern = rf"(?<![^\W_]){pattern}(?![^\W_])"
             name = re.sub(pattern, "", name, flags=re.IGNORECASE)
         name = name.strip(" _-") if name != stem else name
-        if re.fullmatch(r"(?i)(copy( of)?)?[ _-]*(\(\d+\)|\d?)", name):  # no name, only a lesson's
+        if re.fullmatch(r"(?i)(copy( of)?)?[ _-]*(\(\d+\)|\d?)", name):  # no student's name is left
             return "/".join([*parts[:-1], stem])
         return name

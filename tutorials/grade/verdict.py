@@ -22,7 +22,7 @@ class Verdict:
 
 
 def decode(line: bytes) -> Verdict:
-    """The verdict in a reply. Anything else is an error of the answer that was being judged."""
+    """Parse a reply. An invalid one counts as an error in the answer that was being graded."""
     try:
         verdict = Verdict(**json.loads(line))
     except (ValueError, TypeError, RecursionError):

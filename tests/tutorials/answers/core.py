@@ -116,7 +116,7 @@ def one_draw(greedy, epsilon, coin=lambda u, epsilon: u < 0.5):
 exercise(
     "01.explore",
     lambda greedy, epsilon: greedy ^ (rand(len(greedy)) < epsilon / 2).long(),
-    (exploring(), "episode's own stream"),
+    (exploring(), "episode's random stream"),
     (exploring(when=lambda e: torch.rand_like(e) > e), "inverted"),
     (exploring(when=lambda e: torch.rand_like(e) < e[0]), "its own epsilon"),
     (exploring(when=lambda e: torch.rand(1) < e), "share one coin"),
@@ -644,7 +644,7 @@ exercise(
     (density(half=1), "not halved"),
     (lambda action, mean, std: density()(action, mean.detach(), std), "reaches `mean`"),
     (lambda action, mean, std: density()(action, mean, std.detach()), "reaches `std`"),
-    (lambda a, m, s: density(constant=2 / a.shape[1])(a, m, s), "suits two numbers"),
+    (lambda a, m, s: density(constant=2 / a.shape[1])(a, m, s), "right only for D = 2"),
     (lambda a, m, s: density(width=0)(a, m, s) - s.detach().log().sum(1), "its gradient is not"),
 )
 also_right(
@@ -710,10 +710,10 @@ exercise(
     (diverging(half=0), "-1/2 is missing"),
     (diverging(power=1), "not squared"),
     (diverging(divide=lambda mean: mean.shape[1]), "axes are swapped"),
-    (lambda *arguments: diverging(half=0)(*arguments) - 1, "suits two numbers"),
+    (lambda *arguments: diverging(half=0)(*arguments) - 1, "right only for D = 2"),
     (
         lambda m0, s0, m, s: diverging()(m0, s0, m, s) + ((s0 - s0**2) / (2 * s**2)).sum(1).mean(),
-        "old deviation is not squared",
+        "old standard deviation is not squared",
     ),
 )
 also_right(
@@ -909,8 +909,8 @@ exercise(
     (shop(keep=lambda stock, sold, order: stock + order), "still in the stock"),
     (shop(keep=lambda stock, sold, order: stock - sold + order), "holds only 8"),
     (shop(keep=lambda stock, sold, order: min(stock + order, 8) - sold), "before the sale"),
-    (shop(pay=lambda stock, sold, order: 0), "order is free"),
-    (shop(pay=lambda stock, sold, order: min(order, 8 - stock + sold)), "paid for all the same"),
+    (shop(pay=lambda stock, sold, order: 0), "order is not paid for"),
+    (shop(pay=lambda stock, sold, order: min(order, 8 - stock + sold)), "must still be paid for"),
     (shop(result=lambda old, new, r: (new, r, False, {})), "five things"),
     (shop(result=lambda old, new, r: (old, r, False, False, {})), "after the stock has changed"),
     (shop(result=lambda old, new, r: (new, r, new == [0], False, {})), "never closes"),
@@ -927,9 +927,9 @@ exercise(
     "11.probe_values",
     probing(),
     (probing(arms=lambda g: 1.5), "the better action"),
-    (probing(arms=lambda g: 2 * g), "first reward is not discounted"),
-    (probing(steps=5), "no part of the task"),
-    (probing(roads=lambda g: 3), "late reward is not discounted"),
+    (probing(arms=lambda g: 2 * g), "first reward must not be discounted"),
+    (probing(steps=5), "not part of the task"),
+    (probing(roads=lambda g: 3), "late reward must be discounted"),
     (probing(roads=lambda g: 3 * g**16), "gamma**15"),
     (probing(roads=lambda g: 3 * g**15), "quick road"),
     (lambda gamma: {"TwoArms": 2, "Forever": 100, "TwoRoads": 1}, "list of three"),

@@ -5,7 +5,7 @@ from itertools import accumulate
 import gymnasium as gym
 import numpy as np
 
-from batchers.tutorials.checks.experience import Step
+from batchers.tutorials.checks.monte_carlo_td import Step
 
 from ..inputs import inputs, integer, numbers, rate, sizes
 from .making import exercise, variants
@@ -60,7 +60,7 @@ def mix(old, target, alpha):
 def bad_moves(maker):
     return [
         (maker(move=lambda old, target, alpha: target), "thrown away"),
-        (maker(move=lambda old, target, alpha: old + alpha * target), "share of the error"),
+        (maker(move=lambda old, target, alpha: old + alpha * target), "fraction of the error"),
         (maker(move=lambda old, target, alpha: old + alpha * (old - target)), "moves away"),
     ]
 
@@ -104,7 +104,10 @@ exercise(
     "A.epsilon_greedy",
     choosing(),
     (choosing(exploit=lambda q, rng: q.argmin()), "worst arm"),
-    (choosing(exploit=lambda q, rng: rng.integers((q == q.max()).sum())), "a place in your list"),
+    (
+        choosing(exploit=lambda q, rng: rng.integers((q == q.max()).sum())),
+        "an index into your list",
+    ),
     (choosing(explore=lambda u, n, rng: n), "you return 4. Return"),
     (choosing(exploit=lambda q, rng: q.argmax()), "tie always goes"),
     (choosing(exploit=any_arm_at_a_tie), "Only the best ones"),

@@ -14,7 +14,7 @@ exercise(
     (lambda mean, labels: -(labels - mean).square().sum(1).mean(), "sign is flipped"),
     (lambda mean, labels: (labels - mean).sum(1).mean(), "not squared"),
     (lambda mean, labels: (labels - mean).abs().sum(1).mean(), "Square each error"),
-    (lambda mean, labels: (labels - mean).sum(1).square().mean(), "before you add"),
+    (lambda mean, labels: (labels - mean).sum(1).square().mean(), "Square each error, then add"),
     (lambda mean, labels: (labels - mean).norm(dim=1).mean(), "the distance"),
     (lambda mean, labels: (labels - mean).square().sum(1), "one loss per label"),
     (lambda mean, labels: (labels - mean.detach()).square().sum(1).mean(), "No gradient"),

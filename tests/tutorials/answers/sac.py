@@ -84,7 +84,7 @@ exercise(
     squash(),
     (lambda mean, std, noise: mean.tanh(), "two tensors"),
     (squash(act=same), "not squashed"),
-    (squash(act=lambda u: u.clamp(-1, 1)), "cut off"),
+    (squash(act=lambda u: u.clamp(-1, 1)), "is clipped"),
     (with_action(lambda mean, std, noise: mean.tanh()), "ignores the noise"),
     (lambda mean, std, noise: squash()(mean, std, torch.randn_like(noise)), "numbers of its own"),
     (with_action(lambda mean, std, noise: mean.tanh() + std * noise), "before the tanh"),

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from ..comparing import Answer
+from ..assertions import Answer
 from . import gradients, stages
-from .reading import read_actor_critic, read_q_network, read_table
-from .running import SEEDS, Assignment, Task, score
+from .answer_outputs import read_actor_critic, read_q_network, read_table
+from .training_runs import SEEDS, Assignment, Task, score
 
-SECOND_RUN_FACTOR = 3  # times the steps and the seconds of the first
-_SPARE_SECONDS = 15  # so that a check's own message comes before the grader's
+SECOND_RUN_FACTOR = 3  # a retry gets this many times the first run's steps and seconds
+_MARGIN_SECONDS = 15  # so that a check's time limit is reached before the grader's
 
 ASSIGNMENTS = {
     "H1": Assignment(
@@ -63,13 +63,13 @@ ASSIGNMENTS = {
 Test = Callable[[Assignment, Answer], None]
 
 
-def _second_chance(test: Test) -> Test:
-    """Gives a longer second run to an answer that misses: a right one may be slow, or unlucky."""
+def _with_retry(test: Test) -> Test:
+    """Retry with a longer run if the answer has not learned: a right one may be slow or unlucky."""
 
     def run(assignment: Assignment, answer: Answer) -> None:
         try:
             test(assignment, answer)
-        except stages.Missed:
+        except stages.NotLearned:
             steps = SECOND_RUN_FACTOR * assignment.probe_steps
             seconds = SECOND_RUN_FACTOR * assignment.probe_seconds
             print(f"Not there yet. A second run gets {steps:,} steps.")
@@ -96,13 +96,13 @@ _STAGES: dict[str, dict[str, list[Test]]] = {
         "off_policy": [stages.off_policy, stages.cliff],
     },
     "H2": {
-        "reward": [_second_chance(stages.reward)],
-        "observation": [_second_chance(stages.observation)],
-        "discount": [gradients.segment_end, _second_chance(stages.discount)],
-        "chance": [gradients.critic_target, _second_chance(stages.chance)],
-        "truncation": [_second_chance(stages.truncation)],
-        "action": [gradients.actor_loss, _second_chance(stages.action_choice)],
-        "patience": [_second_chance(stages.patience)],
+        "reward": [_with_retry(stages.reward)],
+        "observation": [_with_retry(stages.observation)],
+        "discount": [gradients.segment_end, _with_retry(stages.discount)],
+        "chance": [gradients.critic_target, _with_retry(stages.chance)],
+        "truncation": [_with_retry(stages.truncation)],
+        "action": [gradients.actor_loss, _with_retry(stages.action_choice)],
+        "patience": [_with_retry(stages.patience)],
     },
     "H3": _Q_LEARNING
     | {
@@ -123,6 +123,6 @@ for _number, _assignment in ASSIGNMENTS.items():
     _runs = 2 * (1 + SECOND_RUN_FACTOR) if _assignment.has_actor else 2  # at most, in any stage
     for _name, _tests in _STAGES[_number].items():
         CHECKS[f"{_number}.{_name}"] = partial(_stage, _tests, _assignment)
-        TIME_LIMITS[f"{_number}.{_name}"] = _runs * _assignment.probe_seconds + _SPARE_SECONDS
+        TIME_LIMITS[f"{_number}.{_name}"] = _runs * _assignment.probe_seconds + _MARGIN_SECONDS
     CHECKS[f"{_number}.score"] = partial(score, _assignment)
-    TIME_LIMITS[f"{_number}.score"] = len(SEEDS) * _assignment.task.seconds + _SPARE_SECONDS
+    TIME_LIMITS[f"{_number}.score"] = len(SEEDS) * _assignment.task.seconds + _MARGIN_SECONDS

@@ -1,4 +1,4 @@
-"""Holds an answer to its steps and its CPU time, and stops it if it misuses an environment."""
+"""Enforces an answer's limits on steps and CPU time, and stops it if it misuses an environment."""
 
 import _thread
 import signal
@@ -6,7 +6,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import gymnasium as gym
 import torch
 
-from ..comparing import CheckFailed
+from ..assertions import CheckFailed
 
 Env = gym.Env[Any, Any]
 
@@ -22,44 +22,45 @@ Env = gym.Env[Any, Any]
 # so it is stopped when the clock has run for this many times its limit.
 WALL_CLOCK_FACTOR = 20
 _POLL_SECONDS = 0.5
-_OVERRUN = 1.5  # times the budget, so that a last episode or batch can be finished
-_STEPS_PER_MARK = 100
+_OVERRUN = 1.5  # the allowed multiple of the step budget, so that a last batch can finish
+_STEPS_PER_BYTE = 100
 _MAX_REPEATED_SEEDS = 20
 
 
 class Budget:
-    """What is left to an answer.
+    """Tracks the steps and the time that an answer has used.
 
-    Each worker process gets a copy, so they share their state through files. All of them count in
-    one, by adding a byte to it for every hundred steps. Another appears when the time is up.
+    Each worker process gets a copy of this object, so the copies share their state through two
+    files. Each copy appends one byte to the first file for every hundred steps. The second file is
+    created when the time is up.
     """
 
     def __init__(self, make: Callable[[], Env], steps: int, folder: Path) -> None:
         self._make, self._steps = make, steps
-        self._tally, self._time_is_up = folder / "steps", folder / "time is up"
-        self._own_steps = 0
-        self._tally.touch()
+        self._step_file, self._timeout_file = folder / "steps", folder / "time is up"
+        self._local_steps = 0
+        self._step_file.touch()
 
     def make_env(self) -> Env:
-        """The function that the answer gets."""
-        return _Guarded(self._make(), self)
+        """Create an environment that counts its steps. The answer receives this method."""
+        return _GuardedEnv(self._make(), self)
 
     def played(self) -> int:
         """The steps so far, rounded down."""
-        return self._tally.stat().st_size * _STEPS_PER_MARK
+        return self._step_file.stat().st_size * _STEPS_PER_BYTE
 
     def count_step(self) -> None:
-        self._own_steps += 1
-        if self._own_steps % _STEPS_PER_MARK == 0:
-            with self._tally.open("ab") as file:
+        self._local_steps += 1
+        if self._local_steps % _STEPS_PER_BYTE == 0:
+            with self._step_file.open("ab") as file:
                 file.write(b".")
             self.enforce()
 
-    def end_time(self, limit: str) -> None:
+    def record_timeout(self, limit: str) -> None:
         """Record that the answer has run for `limit`, such as "30 seconds of CPU time"."""
-        draft = self._time_is_up.with_name("draft")  # so that nobody reads half of it
+        draft = self._timeout_file.with_name("draft")  # renamed atomically, so no partial read
         draft.write_text(limit)
-        draft.replace(self._time_is_up)
+        draft.replace(self._timeout_file)
 
     def enforce(self) -> None:
         if self.played() > _OVERRUN * self._steps:
@@ -68,9 +69,9 @@ class Budget:
                 f"{self._steps:,}. `total_steps` counts the calls of `step` in all environments "
                 "together, not episodes or batches. Does your loop count them, and end?"
             ) from None
-        if self._time_is_up.exists():
+        if self._timeout_file.exists():
             raise CheckFailed(
-                f"It was stopped after {self._time_is_up.read_text()}, with about "
+                f"It was stopped after {self._timeout_file.read_text()}, with about "
                 f"{self.played():,} of its {self._steps:,} steps played. Look for an endless loop. "
                 "If it is only slow, make fewer updates, or a smaller network."
             ) from None
@@ -96,21 +97,21 @@ def limited(make: Callable[[], Env], steps: int, seconds: float) -> Iterator[Bud
 
 @contextmanager
 def _timed(budget: Budget, seconds: float) -> Iterator[None]:
-    """Watches the clocks from a thread, and ends a loop that takes no steps as Ctrl-C would."""
+    """Watch the time limits from a thread, and send SIGINT to stop a loop that takes no steps."""
     can_interrupt = threading.current_thread() is threading.main_thread()
-    cpu_deadline = _cpu_seconds() + seconds
+    cpu_deadline = _process_tree_cpu_seconds() + seconds
     wall_deadline = time.monotonic() + WALL_CLOCK_FACTOR * seconds
     finished = threading.Event()
 
     def watch() -> None:
         while not finished.wait(_POLL_SECONDS):
-            if _cpu_seconds() > cpu_deadline:
-                budget.end_time(f"{seconds:g} seconds of CPU time")
+            if _process_tree_cpu_seconds() > cpu_deadline:
+                budget.record_timeout(f"{seconds:g} seconds of CPU time")
             elif time.monotonic() > wall_deadline:
-                budget.end_time(f"{WALL_CLOCK_FACTOR * seconds:g} seconds on the clock")
+                budget.record_timeout(f"{WALL_CLOCK_FACTOR * seconds:g} seconds on the clock")
             else:
                 continue
-            if can_interrupt and not finished.wait(_POLL_SECONDS):  # a step may have ended it
+            if can_interrupt and not finished.wait(_POLL_SECONDS):  # a step may have raised
                 _interrupt_main_thread()
             return
 
@@ -125,12 +126,20 @@ def _timed(budget: Budget, seconds: float) -> Iterator[None]:
         yield
 
 
-def _cpu_seconds() -> float:
+def _process_tree_cpu_seconds() -> float:
     """The CPU time of this process and of all that it has started, whether running or ended."""
     import psutil  # type: ignore[import-untyped]  # it comes with Jupyter, and not with the library
 
-    me, total = psutil.Process(), 0.0
-    for process in [me, *me.children(recursive=True)]:
+    root = psutil.Process()
+    return total_cpu_seconds([root, *root.children(recursive=True)])
+
+
+def total_cpu_seconds(processes: Iterable[Any]) -> float:
+    """The CPU time of these `psutil.Process` objects, and of their children that have ended."""
+    import psutil
+
+    total = 0.0
+    for process in processes:
         with suppress(psutil.Error):  # it has just ended
             times = process.cpu_times()
             total += times.user + times.system + times.children_user + times.children_system
@@ -144,8 +153,8 @@ def _interrupt_main_thread() -> None:
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
 
-class _Guarded(gym.Wrapper[Any, Any, Any, Any]):
-    """Counts steps, and refuses what Gymnasium would let pass in silence."""
+class _GuardedEnv(gym.Wrapper[Any, Any, Any, Any]):
+    """Counts steps, and raises on misuse that Gymnasium would silently accept."""
 
     def __init__(self, env: Env, budget: Budget) -> None:
         super().__init__(env)
@@ -159,8 +168,8 @@ class _Guarded(gym.Wrapper[Any, Any, Any, Any]):
         self._repeats = self._repeats + 1 if seed is not None and seed == self._last_seed else 0
         if self._repeats > _MAX_REPEATED_SEEDS:
             raise CheckFailed(
-                "Every `reset` gets the same seed, so every episode has the same luck. Give the "
-                "seed to the first `reset` only."
+                "Every `reset` gets the same seed, so every episode gets the same random numbers. "
+                "Give the seed to the first `reset` only."
             )
         self._last_seed, self._is_running = seed, True
         return self.env.reset(seed=seed, options=options)

@@ -1,6 +1,6 @@
-"""The stages on probes: what must be learned on each, and the mistakes behind other results.
+"""The stages that train on probes: the values to learn, and the mistakes behind other results.
 
-A learned value is never exact, so a mistake is known by the region that it leads to.
+A learned value is never exact, so each mistake is recognised by a range of values.
 """
 
 from collections.abc import Sequence
@@ -8,35 +8,37 @@ from typing import Any
 
 import numpy as np
 
-from ..comparing import LIMIT_AS_DEATH, VALUE_AFTER_DEATH, Answer, CheckFailed
+from ..assertions import BOOTSTRAP_AFTER_TERMINATION, TRUNCATION_AS_TERMINATION, Answer, CheckFailed
 from . import probes
-from .running import Assignment
+from .training_runs import Assignment
 
 TOLERANCE = 0.2
 MIN_PROBABILITY = 0.7
 
-_UNSETTLED = (
+_NOT_CONVERGED = (
     "If the earlier stages pass, learning may be too slow for this budget, or too noisy at its "
     "end: make more updates, and let the step size shrink."
 )
 _ON_POLICY = (
-    "The first state is charged for mistakes that come later. Its target must take the best next "
-    "action, not the one that was played (that is SARSA), nor a mean."
+    "The first state's value includes the cost of later exploratory actions. Its target must take "
+    "the best next action, not the one that was played (that is SARSA), nor a mean."
 )
 
 
-class Missed(CheckFailed):
-    """An answer ran to its end, but did not learn what a probe teaches."""
+class NotLearned(CheckFailed):
+    """Raised when an answer finishes training without having learned a probe's values or policy."""
 
 
 def reward(assignment: Assignment, answer: Answer) -> None:
     values = assignment.probe(answer, probes.REWARD).values
     value = values[0]
-    too_high = f"{VALUE_AFTER_DEATH} The target of that step is its reward alone."
+    too_high = f"{BOOTSTRAP_AFTER_TERMINATION} The target of that step is its reward alone."
     if assignment.one_hot:
         too_high += " If yours is, see that `zero_grad()` comes before every `backward()`."
     else:
-        too_high += " If yours is, add a share of the error, target minus estimate, to the table."
+        too_high += (
+            " If yours is, add a fraction of the error, target minus estimate, to the table."
+        )
     _expect(
         values,
         [2],
@@ -68,7 +70,7 @@ def reward(assignment: Assignment, answer: Answer) -> None:
                 "with the reward that this step returned, and move towards the target.",
             ),
         ],
-        "The value is on its way, but has not arrived. Make more updates or larger ones, and see "
+        "The value has not converged to the reward yet. Make more updates or larger ones, and see "
         "that you return what you trained.",
     )
     values = assignment.probe(answer, probes.OTHER_REWARD).values
@@ -170,7 +172,7 @@ def chance(assignment: Assignment, answer: Answer) -> None:
 
 def truncation(assignment: Assignment, answer: Answer) -> None:
     values = assignment.probe(answer, probes.TRUNCATION).values
-    slow = f"State 1 builds on its own value, which takes many rounds. {_UNSETTLED}"
+    slow = f"State 1 builds on its own value, which takes many rounds. {_NOT_CONVERGED}"
     if assignment.has_target_network:
         slow += " Renew the target network ten times or more."
     _expect(
@@ -182,7 +184,7 @@ def truncation(assignment: Assignment, answer: Answer) -> None:
                 "A step that is both terminated and truncated gets a bootstrap. The termination "
                 "counts: nothing follows it.",
             ),
-            (_near(values[1], 1, 0.25), LIMIT_AS_DEATH),
+            (_near(values[1], 1, 0.25), TRUNCATION_AS_TERMINATION),
             (
                 values[1] < 0.75,
                 "The truncated step is left out, or its target reaches into the next episode. "
@@ -212,20 +214,20 @@ def action_values(assignment: Assignment, answer: Answer) -> None:
 
 def off_policy(assignment: Assignment, answer: Answer) -> None:
     q = assignment.probe(answer, probes.OFF_POLICY).preferences
-    followed = _ON_POLICY
+    advice = _ON_POLICY
     if assignment.has_target_network:
-        followed += " The rewards of several steps bring those mistakes in too: use one step."
+        advice += " The rewards of several steps bring those mistakes in too: use one step."
     _expect(
         q,
         [[1.5, 1.5, 1.5], [-4, 2, -4]],
-        [(q[0].min() < 1.5 - TOLERANCE and _near(q[1, 1], 2), followed)],
+        [(q[0].min() < 1.5 - TOLERANCE and _near(q[1, 1], 2), advice)],
         tolerance=[[TOLERANCE] * 3, [2, TOLERANCE, 2]],  # the bad actions are seldom tried
         what="action values",
     )
 
 
 def cliff(assignment: Assignment, answer: Answer) -> None:
-    """Blunders so costly that SARSA shows even if it ends with little exploration."""
+    """Make bad actions so costly that SARSA is detected even if it ends with a small epsilon."""
     q = assignment.probe(answer, probes.CLIFF).preferences
     what = "first state's action values, when the blunders pay -400"
     _expect(q[0], [1.5] * 3, [(q[0].min() < 1.5 - TOLERANCE, _ON_POLICY)], what=what)
@@ -239,13 +241,13 @@ def action_choice(assignment: Assignment, answer: Answer) -> None:
         advice = "The actor prefers the worst actions. The sign of its loss is flipped."
     elif policy.max() < MIN_PROBABILITY:
         advice = (
-            "The actor has hardly moved. See that the optimiser has its parameters, that the "
+            "The actor has hardly moved. See that the optimizer has its parameters, that the "
             "log-probability is that of the action that was played, with a gradient and the "
             "advantage's shape, and that the entropy bonus is small."
         )
     else:
         advice = (
-            "The actor has settled on a poor action, or is still on its way. Sample the actions, "
+            "The actor has settled on a poor action, or has not converged yet. Sample the actions, "
             "play with the latest weights, and try another learning rate."
         )
     raise _wrong_policy(advice, policy, "action 2 in state 0, and action 0 in state 1,")
@@ -257,7 +259,7 @@ def patience(assignment: Assignment, answer: Answer) -> None:
         advice = (
             "The actor does not wait for the larger reward. Its advantage must count what follows "
             "a step, not that step's reward alone. If it does, the actor may have settled before "
-            "the critic knew better: give the critic the higher learning rate."
+            "the critic was accurate: give the critic the higher learning rate."
         )
         raise _wrong_policy(advice, policy, "action 1 in state 0, and action 0 in state 1,")
 
@@ -266,7 +268,7 @@ def _expect(
     learned: Any,
     right: Any,
     mistakes: Sequence[tuple[Any, str]],
-    otherwise: str = _UNSETTLED,
+    otherwise: str = _NOT_CONVERGED,
     *,
     tolerance: Any = TOLERANCE,
     what: str = "values of the states",
@@ -274,14 +276,14 @@ def _expect(
     """Fail unless `learned` is near `right`, with the first of the `mistakes` that is true."""
     if not _near(learned, right, tolerance):
         advice = next((message for applies, message in mistakes if applies), otherwise)
-        raise Missed(
+        raise NotLearned(
             f"{advice}\n\nAs the {what}, you learned\n    {_text(learned)}\n"
             f"in place of\n    {_text(right)}\ngive or take {_text(tolerance)}."
         )
 
 
-def _wrong_policy(advice: str, policy: Any, best: str) -> Missed:
-    return Missed(
+def _wrong_policy(advice: str, policy: Any, best: str) -> NotLearned:
+    return NotLearned(
         f"{advice}\n\nYour policy, with a row for each state, is\n    {_text(policy)}\n"
         f"but {best} should have a probability of {MIN_PROBABILITY} or more."
     )

@@ -9,12 +9,12 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ..comparing import Answer, CheckFailed
+from ..assertions import Answer, CheckFailed
+from .answer_outputs import Learned, Reader, read_actor_critic, read_q_network, read_table
 from .limits import Env, limited
 from .probes import Probe, ProbeEnv
-from .reading import Learned, Reader, read_actor_critic, read_q_network, read_table
 
-SEEDS = (0, 1, 2)  # the score gets the next after each run that falls short
+SEEDS = (0, 1, 2)  # the score stage tries these in turn, until one run passes
 _FIRST_TEST_SEED = 1_000_000
 
 
@@ -31,8 +31,8 @@ class Task:
     advice: str
 
 
-class _Renumbered(gym.ActionWrapper[Any, Any, Any]):
-    """A task with its actions in reverse order, so that a policy from elsewhere is of no use."""
+class _ReversedActions(gym.ActionWrapper[Any, Any, Any]):
+    """A task with its actions in reverse order, so that a pretrained policy is of no use."""
 
     def __init__(self, env_id: str) -> None:
         super().__init__(gym.make(env_id, disable_env_checker=True))
@@ -44,7 +44,7 @@ class _Renumbered(gym.ActionWrapper[Any, Any, Any]):
 
 @dataclass(frozen=True)
 class Assignment:
-    """How to read an answer's result, the budget of one run on a probe, and the last stage."""
+    """An assignment's settings: its result reader, its budget per probe, and its final task."""
 
     read: Reader
     probe_steps: int
@@ -67,16 +67,16 @@ class Assignment:
     def probe(self, answer: Answer, probe: Probe) -> Learned:
         """What the answer learns about each of the probe's states."""
         make = partial(ProbeEnv, probe, self.one_hot)
-        observations = list(map(make().show, range(len(probe.moves))))
+        observations = list(map(make().observe, range(len(probe.transitions))))
         steps, seconds = self.probe_steps, self.probe_seconds
-        with trained(answer, make, steps, probe.gamma, self.probe_seed, seconds) as result:
-            return self.read(result, observations, len(probe.moves[0]))
+        with train_answer(answer, make, steps, probe.gamma, self.probe_seed, seconds) as result:
+            return self.read(result, observations, len(probe.transitions[0]))
 
     def mean_return(self, answer: Answer, seed: int) -> float:
-        """Train on the task, and then play greedily in episodes of our own."""
+        """Train on the task, and then evaluate the greedy policy on new episodes."""
         task = self.task
-        make = partial(_Renumbered, task.env_id)
-        with trained(answer, make, task.steps, task.gamma, seed, task.seconds) as result:
+        make = partial(_ReversedActions, task.env_id)
+        with train_answer(answer, make, task.steps, task.gamma, seed, task.seconds) as result:
             envs: list[Any] = [make() for _ in range(task.n_episodes)]
             n_actions, total = int(envs[0].action_space.n), 0.0
             running = {env: env.reset(seed=_FIRST_TEST_SEED + i)[0] for i, env in enumerate(envs)}
@@ -92,7 +92,7 @@ class Assignment:
 
 
 def score(assignment: Assignment, answer: Answer) -> None:
-    """The last stage. A sound algorithm has unlucky runs, so it gets more than one."""
+    """The last stage. A correct algorithm can have an unlucky run, so it gets several seeds."""
     task, means = assignment.task, []
     for seed in SEEDS:
         mean = assignment.mean_return(answer, seed)
@@ -108,10 +108,10 @@ def score(assignment: Assignment, answer: Answer) -> None:
 
 
 @contextmanager
-def trained(
+def train_answer(
     answer: Answer, make: Callable[[], Env], steps: int, gamma: float, seed: int, seconds: float
 ) -> Iterator[Any]:
-    """The answer's result. The clock runs on in the block, where its networks are called."""
+    """Run the answer and yield its result. The time limit also covers the `with` block."""
     with limited(make, steps, seconds) as budget:
         result = answer(budget.make_env, steps, gamma, seed)
         if not budget.played():

@@ -1,8 +1,9 @@
-"""Runs an answer with its weights held still, and records what its losses ask of each output.
+"""Runs an answer with its weights frozen, and records the gradient of each network output.
 
-Some mistakes still learn, only worse, so no trained value gives them away. Their gradients do.
-Here every frame is new, and every optimizer step is undone. The input of a network's last layer
-therefore tells which frame a row belongs to, however the answer batches and shuffles its steps.
+Some buggy answers still learn, only less well, so their learned values do not reveal the bug, but
+their gradients do. Here every frame is unique, and every optimizer step is undone. The input of a
+network's last layer therefore identifies the frame that a row belongs to, however the answer
+batches and shuffles its steps.
 """
 
 import tempfile
@@ -24,9 +25,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from ..comparing import Answer, CheckFailed
-from .reading import Array, Learned
-from .running import Assignment, trained
+from ..assertions import Answer, CheckFailed
+from .answer_outputs import Array, Learned
+from .training_runs import Assignment, train_answer
 
 Indices = NDArray[np.int64]
 
@@ -45,11 +46,11 @@ _STEP = np.dtype(
 )
 
 
-class _RandomFrames(gym.Env[Any, Any]):
-    """Shows random frames, and logs each step to a file, which worker processes can reach too.
+class _RandomFramesEnv(gym.Env[Any, Any]):
+    """Returns random frames, and logs each step to a file that worker processes share.
 
-    With a `mean_length`, it pays nothing and truncates at random. With none, every step pays a
-    random reward and terminates.
+    With a `mean_length`, every reward is 0 and episodes are truncated at random. With None, every
+    step gives a random reward and terminates.
     """
 
     def __init__(self, folder: Path, mean_length: float | None) -> None:
@@ -59,7 +60,7 @@ class _RandomFrames(gym.Env[Any, Any]):
         with (folder / "envs").open("ab", buffering=0) as file:
             file.write(b".")
             self._number = file.tell()
-        self._rng = np.random.default_rng(self._number)  # two may be given the same seed
+        self._rng = np.random.default_rng(self._number)  # the answer may reuse one seed
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         super().reset(seed=seed)
@@ -90,29 +91,29 @@ class _Call:
 
 @dataclass
 class _Layer:
-    """Follows a layer's gradients, since one that is cleared before any step does no harm."""
+    """Tracks a layer's gradients, so that those cleared before an optimizer step are ignored."""
 
     weight: Tensor
-    arriving: list[_Call] = field(default_factory=list)  # in the `backward()` that is running
+    pending: list[_Call] = field(default_factory=list)  # in the `backward()` that is running
     accumulated: list[_Call] = field(default_factory=list)  # since the last step
-    holds_used: bool = False  # whether `weight.grad` still holds what a step has used
+    has_stale_gradient: bool = False  # whether `weight.grad` was not cleared after the last step
 
     def is_cleared(self) -> bool:
         return self.weight.grad is None or not self.weight.grad.any()
 
     def before_accumulating(self, _: Tensor) -> None:
         if self.is_cleared():
-            self.accumulated, self.holds_used = [], False
-        self.accumulated += self.arriving
-        self.arriving = []
+            self.accumulated, self.has_stale_gradient = [], False
+        self.accumulated += self.pending
+        self.pending = []
 
 
 class _Recorder:
-    """Hooks into every module and optimizer."""
+    """Records forward calls and gradients through global module and optimizer hooks."""
 
     def __init__(self, log: Path) -> None:
         self.forward: list[_Call] = []
-        self.backward: list[_Call] = []  # with the gradients that a step has used
+        self.backward: list[_Call] = []  # the calls whose gradients an optimizer step used
         self.n_stale_updates = 0  # steps that used an earlier step's gradient again
         self._log, self._n_updates, self._n_rows = log, 0, 0
         self._layers: dict[int, _Layer] = {}
@@ -145,7 +146,7 @@ class _Recorder:
 
     def _on_backward(self, layer: _Layer, call: _Call, gradient: Tensor | None) -> None:
         if gradient is not None:
-            layer.arriving.append(replace(call, outputs=_rows(gradient), played=self._now()[1]))
+            layer.pending.append(replace(call, outputs=_rows(gradient), played=self._now()[1]))
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
@@ -153,8 +154,8 @@ class _Recorder:
         for layer in filter(None, (self._layers.get(id(p)) for p in parameters)):
             if layer.accumulated and not layer.is_cleared():
                 self.backward += [replace(c, update=self._n_updates) for c in layer.accumulated]
-                self.n_stale_updates += layer.holds_used
-                layer.accumulated, layer.holds_used = [], True
+                self.n_stale_updates += layer.has_stale_gradient
+                layer.accumulated, layer.has_stale_gradient = [], True
 
     def _after_step(self, *_: Any) -> None:
         for parameter, old in self._weights:
@@ -172,16 +173,16 @@ class Rows:
     frame: Indices  # an index into the recording's frames, or -1 if it is none of them
     update: Indices  # the optimizer steps before it
     played: Indices  # the environment steps before it
-    gradient: Array  # [N, K]: of the loss, by the layer's outputs
+    gradient: Array  # [N, K]: the gradient of the loss with respect to the layer's outputs
 
 
 @dataclass(frozen=True)
 class Head:
     """The last layer of a network that the answer returned."""
 
-    trained: Rows  # those that got a gradient: one for each frame in each update
-    evaluated: Rows  # all that went through it
-    elsewhere: Rows  # all that went through its copies
+    with_gradient: Rows  # the rows that got a gradient: one for each frame in each update
+    evaluated: Rows  # all rows that went through the layer
+    in_copies: Rows  # all rows that went through its copies, such as a target network
 
 
 @dataclass(frozen=True)
@@ -192,19 +193,19 @@ class Recording:
     next_frame: Indices  # [S]: the frame that each step returned
     step_of: Indices  # [F]: the step that was played from each frame, or S if none was
     outputs: Learned  # the networks' outputs for each frame
-    preferences: Head | None  # of the logits, or of the action values
-    values: Head | None
+    preferences: Head | None  # the layer that gives the logits or the action values
+    values: Head | None  # the layer that gives the state values
 
 
 def record(assignment: Assignment, answer: Answer, mean_length: float | None) -> Recording:
-    """Run the answer on random frames. For `mean_length`, see `_RandomFrames`."""
+    """Run the answer on random frames. For `mean_length`, see `_RandomFramesEnv`."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         log = Path(name, "steps")
         log.touch()
-        make = partial(_RandomFrames, log.parent, mean_length)
+        make = partial(_RandomFramesEnv, log.parent, mean_length)
         training, reading = _Recorder(log), _Recorder(log)
         frozen = training.attached()(answer)
-        with trained(frozen, make, STEPS, GAMMA, 0, assignment.probe_seconds) as result:
+        with train_answer(frozen, make, STEPS, GAMMA, 0, assignment.probe_seconds) as result:
             steps = np.fromfile(log, _STEP)
             shown = np.concatenate([steps["frame"], steps["next_frame"]])
             frames, index = np.unique(shown, axis=0, return_inverse=True)
@@ -212,76 +213,84 @@ def record(assignment: Assignment, answer: Answer, mean_length: float | None) ->
                 outputs = assignment.read(result, list(frames), N_ACTIONS)
     if training.n_stale_updates > 1:
         raise CheckFailed(
-            "Gradients pile up from one update to the next. Call `zero_grad()` on each optimiser "
-            "before its `backward()`."
+            "Gradients accumulate from one update to the next. Call `zero_grad()` on each "
+            "optimizer before its `backward()`."
         )
 
     frame, next_frame = index.reshape(2, -1)
     step_of = np.full(len(frames), len(steps))
     step_of[frame] = np.arange(len(steps))
     heads = (
-        _head(training, reading.forward, wanted)
+        _find_head(training, reading.forward, wanted)
         for wanted in (outputs.preferences, outputs.values[:, None])
     )
     return Recording(steps, next_frame, step_of, outputs, *heads)
 
 
-def _head(training: _Recorder, candidates: list[_Call], wanted: Array) -> Head | None:
-    """The layer some of whose outputs are `wanted`, `[F, K]`, up to a factor."""
+def _find_head(training: _Recorder, candidates: list[_Call], wanted: Array) -> Head | None:
+    """Find the layer with output columns that are a positive multiple of `wanted`, `[F, K]`."""
     for call in candidates:
         for start in range(call.outputs.shape[1] - wanted.shape[1] + 1):
             columns = slice(start, start + wanted.shape[1])
-            if len(call.outputs) == len(wanted) and _agree(call.outputs[:, columns], wanted):
-                return _gather(training, call, columns)
+            if len(call.outputs) == len(wanted) and _is_proportional(
+                call.outputs[:, columns], wanted
+            ):
+                return _collect_rows(training, call, columns)
     return None
 
 
-def _agree(outputs: Array, wanted: Array) -> bool:
+def _is_proportional(outputs: Array, wanted: Array) -> bool:
     if wanted.shape[1] > 1:  # a softmax ignores a row's mean, and a dueling network replaces it
         outputs, wanted = (x - x.mean(1, keepdims=True) for x in (outputs, wanted))
-    most = np.linalg.norm(outputs) * np.linalg.norm(wanted)  # reached only by a positive multiple
-    return bool((outputs * wanted).sum() > (1 - 1e-8) * most)
+    upper_bound = np.linalg.norm(outputs) * np.linalg.norm(wanted)  # Cauchy-Schwarz
+    return bool((outputs * wanted).sum() > (1 - 1e-8) * upper_bound)
 
 
-def _gather(training: _Recorder, head: _Call, columns: slice) -> Head | None:
-    def rows(calls: list[_Call], *, own: bool) -> Rows:
+def _collect_rows(training: _Recorder, head: _Call, columns: slice) -> Head | None:
+    def rows(calls: list[_Call], *, is_original: bool) -> Rows:
         width = head.outputs.shape[1]
-        calls = [c for c in calls if (c.layer == head.layer) == own and c.outputs.shape[1] == width]
+        calls = [
+            c
+            for c in calls
+            if (c.layer == head.layer) == is_original and c.outputs.shape[1] == width
+        ]
         sizes = np.array([len(call.inputs) for call in calls], np.int64)
         return Rows(
-            _identify(np.concatenate([head.inputs[:0], *(c.inputs for c in calls)]), head.inputs),
+            _match_frames(
+                np.concatenate([head.inputs[:0], *(c.inputs for c in calls)]), head.inputs
+            ),
             np.array([call.update for call in calls], np.int64).repeat(sizes),
             np.array([call.played for call in calls], np.int64).repeat(sizes),
             np.concatenate([head.outputs[:0], *(call.outputs for call in calls)])[:, columns],
         )
 
-    every = rows(training.backward, own=True)
+    backward_rows = rows(training.backward, is_original=True)
     # The last round of updates is left out: it may have a smaller batch, or be recorded in part.
-    kept = (every.frame >= 0) & (every.played < every.played.max(initial=0))
-    keys = np.stack([every.frame, every.update, every.played])[:, kept]
+    kept = (backward_rows.frame >= 0) & (backward_rows.played < backward_rows.played.max(initial=0))
+    keys = np.stack([backward_rows.frame, backward_rows.update, backward_rows.played])[:, kept]
     keys, index = np.unique(keys, axis=1, return_inverse=True)
-    gradient = np.zeros((keys.shape[1], every.gradient.shape[1]))
-    np.add.at(gradient, index.reshape(-1), every.gradient[kept])
+    gradient = np.zeros((keys.shape[1], backward_rows.gradient.shape[1]))
+    np.add.at(gradient, index.reshape(-1), backward_rows.gradient[kept])
     size = np.abs(gradient).max(1)
-    matters = size > 1e-5 * size.max(initial=0)
-    if not matters.any():
+    is_significant = size > 1e-5 * size.max(initial=0)
+    if not is_significant.any():
         return None
-    frame, update, played = keys[:, matters]
+    frame, update, played = keys[:, is_significant]
     return Head(
-        Rows(frame, update, played, gradient[matters]),
-        evaluated=rows(training.forward, own=True),
-        elsewhere=rows(training.forward, own=False),
+        Rows(frame, update, played, gradient[is_significant]),
+        evaluated=rows(training.forward, is_original=True),
+        in_copies=rows(training.forward, is_original=False),
     )
 
 
-def _identify(fingerprints: Array, known: Array) -> Indices:
+def _match_frames(fingerprints: Array, known: Array) -> Indices:
     """For each row, the index of the one known row that equals it up to rounding, or else -1."""
     order = known[:, 0].argsort()
-    place = np.searchsorted(known[order, 0], fingerprints[:, 0])
+    position = np.searchsorted(known[order, 0], fingerprints[:, 0])
     tolerance = 1e-4 * known.std(0).mean()
     found, n_found = np.zeros((2, len(fingerprints)), np.int64)
     for offset in range(-4, 4):
-        neighbour = order[(place + offset) % len(order)]
+        neighbour = order[(position + offset) % len(order)]
         is_equal = np.abs(known[neighbour] - fingerprints).max(1) < tolerance
         found[is_equal] = neighbour[is_equal]
         n_found += is_equal

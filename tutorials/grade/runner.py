@@ -1,4 +1,4 @@
-"""Starts a worker, holds it to its limits, and ends it with whatever it started."""
+"""Starts a worker process, enforces its limits, and kills it along with its descendants."""
 
 import multiprocessing
 import os
@@ -14,27 +14,28 @@ from multiprocessing.process import BaseProcess
 import psutil  # type: ignore[import-untyped]
 
 from ..checks.assignments import TIME_LIMITS
-from . import worker
+from . import grading_worker
+from .dependencies import Attempt
 from .errors import InputError
-from .private import PrivateChecks
-from .sandbox import Sandbox, unavailable
-from .selecting import Attempt
-from .usage import POLL_SECONDS, Usage
+from .private_checks import PrivateChecks
+from .resource_usage import POLL_SECONDS, ResourceUsage
+from .sandbox import Sandbox, unavailable_error
 from .verdict import MAX_BYTES, Verdict, decode
 
 _SEND_SECONDS = 60
 
 if sys.platform == "linux":
     _context = multiprocessing.get_context("forkserver")  # imports torch once for the whole class
-    _context.set_forkserver_preload([worker.__name__])
+    _context.set_forkserver_preload([grading_worker.__name__])
 else:
     _context = multiprocessing.get_context("spawn")
 
 
 class Runner:
-    """The worker of one notebook. After an error the next attempt gets a new one.
+    """Manages the worker of one notebook. After an error, the next attempt gets a new worker.
 
-    Requests to the worker are pickled. Its replies are never unpickled: see `verdict`.
+    Requests to the worker are pickled. Its replies are JSON and are never unpickled, because the
+    student's code can write them.
     """
 
     def __init__(
@@ -58,12 +59,12 @@ class Runner:
         return verdict
 
     def start(self) -> None:
-        """Start a worker. No student's code has run yet, so a failure must cost no points."""
+        """Start a worker. No student code has run yet, so a failure raises and costs no points."""
         self._cleanup = cleanup = ExitStack()
-        self._socket, theirs = socket.socketpair()
+        self._socket, worker_socket = socket.socketpair()
         cleanup.enter_context(self._socket)
-        with theirs:
-            self._process = self._launch(theirs, cleanup)
+        with worker_socket:
+            self._process = self._launch(worker_socket, cleanup)
         with suppress(ConnectionError):
             self._send(self._private)
         self._socket.settimeout(None)  # starting up does not count towards the student's time
@@ -72,12 +73,12 @@ class Runner:
             line = replies.readline(MAX_BYTES)
         if not line and isinstance(self._process, subprocess.Popen):
             errors = self._process.communicate()[1].strip()
-            raise unavailable(f"the grader does not start in the sandbox.\n{errors[-2000:]}")
+            raise unavailable_error(f"the grader does not start in the sandbox.\n{errors[-2000:]}")
         if not line:
             raise InputError("The grader could not start a process. Free some memory.")
         if self._private and (ready := decode(line)).status == "error":
             raise InputError(self._private.explain_failure(ready.message))
-        self._usage = Usage(self._process.pid or 0)
+        self._usage = ResourceUsage(self._process.pid or 0)
 
     def close(self) -> None:
         if self._cleanup is not None:
@@ -85,18 +86,19 @@ class Runner:
             self._cleanup = None
 
     def _launch(
-        self, theirs: socket.socket, cleanup: ExitStack
+        self, worker_socket: socket.socket, cleanup: ExitStack
     ) -> subprocess.Popen[str] | BaseProcess:
         if self._sandbox is not None:
-            code = f"import {worker.__name__} as w; w.serve_in_sandbox({theirs.fileno()})"
+            descriptor = worker_socket.fileno()
+            code = f"import {grading_worker.__name__} as w; w.serve_in_sandbox({descriptor})"
             shared = (*self._private.modules, *self._private.data) if self._private else ()
-            isolated = self._sandbox.start(["-c", code], shared, [theirs.fileno()])
-            cleanup.callback(_end_sandbox, cleanup.enter_context(isolated))
+            isolated = self._sandbox.start(["-c", code], shared, [descriptor])
+            cleanup.callback(_kill_sandbox, cleanup.enter_context(isolated))
             return isolated
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        process = _context.Process(target=worker.serve, args=(theirs, folder))
+        process = _context.Process(target=grading_worker.serve, args=(worker_socket, folder))
         process.start()
-        cleanup.callback(_end_process, process)
+        cleanup.callback(_kill_process, process)
         return process
 
     def _send(self, request: object) -> None:
@@ -108,15 +110,15 @@ class Runner:
         reply = b""
         while not reply.endswith(b"\n") and len(reply) <= MAX_BYTES:
             try:
-                piece = self._socket.recv(MAX_BYTES)
+                chunk = self._socket.recv(MAX_BYTES)
             except TimeoutError:
                 if not self._is_alive():  # a child of it may be keeping the socket open
                     raise EOFError from None
             else:
-                if not piece:
+                if not chunk:
                     raise EOFError
-                reply += piece
-            if not reply.endswith(b"\n") and (problem := self._usage.excess()):
+                reply += chunk
+            if not reply.endswith(b"\n") and (problem := self._usage.exceeded_limit()):
                 return Verdict("error", f"{problem} Look for an endless loop.")
         return decode(reply)
 
@@ -126,7 +128,7 @@ class Runner:
         return self._process.is_alive()
 
 
-def _end_sandbox(bwrap: subprocess.Popen[str]) -> None:
+def _kill_sandbox(bwrap: subprocess.Popen[str]) -> None:
     """Kill the sandbox's first process. The kernel kills all others before bwrap sees it end."""
     if bwrap.poll() is None:
         with suppress(psutil.Error, subprocess.TimeoutExpired):
@@ -136,7 +138,7 @@ def _end_sandbox(bwrap: subprocess.Popen[str]) -> None:
     bwrap.kill()
 
 
-def _end_process(process: BaseProcess) -> None:
+def _kill_process(process: BaseProcess) -> None:
     pid, children = process.pid, []
     assert pid is not None
     if process.is_alive():

@@ -1,6 +1,7 @@
-"""Finds the files and folders that a platform has named, and whose they are.
+"""Finds the submissions that Moodle, Canvas or Gradescope named, and the students behind each.
 
-Students name their own files as they like, so what lies inside one submission is never another.
+Students name their files as they like, so a path inside one submission is never treated as another
+submission.
 """
 
 import re
@@ -8,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from . import canvas
-from .filling import has_a_row
-from .finding import File, Parts
 from .gradebook import Gradebook
+from .gradebook_update import has_row
 from .gradescope import read_submitters
-from .students import Student, of_folder
+from .students import Student, student_from_folder
+from .submissions import File, Parts
 
 _MOODLE = re.compile(r"(?P<name>.+?)(_(?P<id>\d+))?_assignsubmission_")  # no id: the default group
 
@@ -20,20 +21,24 @@ _MOODLE = re.compile(r"(?P<name>.+?)(_(?P<id>\d+))?_assignsubmission_")  # no id
 def find_submitters(
     files: Sequence[File], level: int, book: Gradebook | None
 ) -> dict[Parts, tuple[Student, ...]]:
-    """The students of each submission, by its path."""
+    """Map the path of each submission to its students."""
     entries: dict[Parts, set[str]] = defaultdict(set)
     for file in files:
-        for n, part in enumerate(() if file.is_clutter else file.parts):
+        for n, part in enumerate(() if file.is_ignored else file.parts):
             entries[file.parts[:n]].add(part)
-    candidates = {path[:level] for path in entries if len(path) >= level}  # for a student's folder
+    candidates = {
+        path[:level] for path in entries if len(path) >= level
+    }  # possible student folders
     roster = {row.id: row.name for row in book.rows} if book and book.platform == "Canvas" else {}
 
     def walk(folder: Parts) -> Iterator[tuple[Parts, Student]]:
-        if len(folder) == level and book and has_a_row(of_folder(folder[-1]), book):
-            yield folder, of_folder(folder[-1])
+        if len(folder) == level and book and has_row(student_from_folder(folder[-1]), book):
+            yield folder, student_from_folder(folder[-1])
             return
-        may_be_a_students = len(folder) >= level and len(candidates) > 1
-        named = canvas.read_names(entries[folder], roster, may_be_a_students=may_be_a_students)
+        may_be_student_folder = len(folder) >= level and len(candidates) > 1
+        named = canvas.students_from_file_names(
+            entries[folder], roster, may_be_student_folder=may_be_student_folder
+        )
         for name in sorted(entries[folder]):
             match, student = _MOODLE.match(name), named.get(name)
             # Either platform's pattern may turn up in the part that the student chose.
@@ -45,14 +50,15 @@ def find_submitters(
                 yield from walk((*folder, name))
 
     found = dict(walk(()))
-    # Among students' own folders, one that holds a single Moodle folder is no download of a class.
+    # A single Moodle folder inside one of several student folders is that student's upload,
+    # and not the download of a whole class.
     on_moodle = {path: each for path, each in found.items() if each.platform == "Moodle"}
     is_stray = len(set(on_moodle.values())) == 1 and all(len(path) > level for path in on_moodle)
     if is_stray and len(candidates) > 1:
         found = {path: each for path, each in found.items() if path not in on_moodle}
 
-    def is_inside_a_submission(file: File) -> bool:
+    def is_inside_submission(file: File) -> bool:
         return any(file.parts[:n] in found for n in range(len(file.parts)))
 
-    others = [file for file in files if not (file.is_metadata and is_inside_a_submission(file))]
+    others = [file for file in files if not (file.is_metadata and is_inside_submission(file))]
     return {path: (student,) for path, student in found.items()} | read_submitters(others)

@@ -4,7 +4,7 @@ from math import inf, nan
 
 import torch
 
-from .comparing import (
+from .assertions import (
     NO_MASK,
     PADDED_COUNT,
     SUMMED,

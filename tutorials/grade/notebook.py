@@ -1,4 +1,4 @@
-"""Takes the cells out of a notebook, whichever program saved it. Outputs are never read."""
+"""Reads the cells of a notebook, whichever program saved it. Outputs are never read."""
 
 import json
 import re
@@ -14,28 +14,28 @@ _CELL_START = re.compile(r'\{\s*"(?:attachments|cell_type|id|metadata)"')
 
 @dataclass(frozen=True)
 class Notebook:
-    code: dict[int, str]  # by the cell's place among all cells, from 1
+    code: dict[int, str]  # by the cell's position among all cells, from 1
     text: str
     damaged: bool
-    is_too_long: bool = False  # and so its code is left out
+    is_too_long: bool = False  # if true, `code` is empty
 
 
 def read_notebook(content: bytes) -> Notebook:
-    """The cells that can be read: of a damaged file some, and of another kind of file none."""
+    """Read the cells. A damaged notebook gives its intact ones, and any other file none."""
     document = content.decode(json.detect_encoding(content), errors="replace")
     try:
         cells, damaged = list(json.loads(document)["cells"]), False
     except (ValueError, KeyError, TypeError, RecursionError):
-        cells, damaged = _whole_cells(document), True
+        cells, damaged = _recover_cells(document), True
     code, text = {}, []
-    for place, cell in enumerate(cells, 1):
+    for position, cell in enumerate(cells, 1):
         try:
             kind, source = cell["cell_type"], re.sub(r"\r\n?", "\n", "".join(cell["source"]))
         except (KeyError, TypeError):
             damaged = True
             continue
         if kind == "code":
-            code[place] = source
+            code[position] = source
         else:
             text.append(source)
     everything = "\n".join(code.values())
@@ -44,8 +44,8 @@ def read_notebook(content: bytes) -> Notebook:
     return Notebook(code, "\n".join(text), damaged)
 
 
-def _whole_cells(document: str) -> list[Any]:
-    """What is left of a file that was cut short, or that a merge or an editor broke."""
+def _recover_cells(document: str) -> list[Any]:
+    """The intact cells of a file that was truncated, or broken by a merge or an editor."""
     found, decoder = [], json.JSONDecoder()
     for start in _CELL_START.finditer(document):
         with suppress(ValueError, RecursionError):

@@ -20,11 +20,11 @@ if importlib.util.find_spec("batchers") is None:
 
 class Installer(NamedTuple):
     code: str
-    wheel: Path | None  # a file that must lie beside the notebook
+    wheel: Path | None  # a file that must be next to the notebook
 
 
 def installer(source: str) -> Installer:
-    """What installs the package from `source`: a git URL, or a wheel's URL or file.
+    """The cell that installs the package from `source`: a git URL, or a wheel's URL or file.
 
     Raises:
         ValueError: `source` is none of these.

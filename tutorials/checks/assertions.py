@@ -1,4 +1,4 @@
-"""Calls an answer on a small case, and turns a wrong result into a message."""
+"""Calls an answer on small tensors, and turns a wrong result into a message."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,17 +9,19 @@ from torch import Tensor
 from batchers import DictTensor
 
 Answer = Callable[..., Any]
-Mistakes = Sequence[tuple[Any, str]]  # a wrong result, and what leads to it
+Mistakes = Sequence[tuple[Any, str]]  # (a wrong result, the message that explains it)
 
 ON_PAPER = "Work through this small case on paper."
 NO_MASK = "The mask is missing: the padding counts as if it were real steps."
 PADDED_COUNT = "You divide by the number of all cells, padding included. Count only real steps."
 SUMMED = "This is a sum, which grows with the batch. Take the mean over the real steps."
-LIMIT_AS_DEATH = (
+TRUNCATION_AS_TERMINATION = (
     "The bootstrap is cut at a time limit. The episode could have gone on, so the value of its "
     "next frame still counts: only a termination drops it."
 )
-VALUE_AFTER_DEATH = "The bootstrap goes on after a termination, where there is no future to value."
+BOOTSTRAP_AFTER_TERMINATION = (
+    "The bootstrap goes on after a termination, where there is no future to value."
+)
 ZERO_AS_PADDING = "A real step can hold a 0, and is taken for padding here. Only the mask can tell."
 ZERO_REWARD_AS_PADDING = (
     "A reward of 0 is taken for padding, but most real steps of many tasks pay nothing. Padding "
@@ -52,7 +54,7 @@ class Trial:
         for name, old in before.items():
             if not old.allclose(tensors[name], equal_nan=True):
                 raise CheckFailed(
-                    f"Your function changes `{name}` in place, which would spoil the caller's "
+                    f"Your function changes `{name}` in place, which would corrupt the caller's "
                     "batch. Write into a new tensor, or a clone."
                 )
 
@@ -68,7 +70,7 @@ class Trial:
         if self.result.shape != tuple(shape):
             raise CheckFailed(
                 f"The result has shape {list(self.result.shape)}, but it should have "
-                f"{list(shape)}.{self._case()}"
+                f"{list(shape)}.{self._format_arguments()}"
             )
         return self.result
 
@@ -82,19 +84,20 @@ class Trial:
     ) -> None:
         """Fail unless the result is `right`, with the message of the mistake that it matches.
 
-        `otherwise` is the message for any other result. It suits a case that adds one difficulty
-        to those already passed. A `note` follows the case, and explains what its numbers do not.
+        `otherwise` is the message for any other wrong result. Use it when a case adds one
+        difficulty to the earlier cases. `note` is printed last, to explain what the arguments do
+        not show.
         """
         if matches(self.result, right):
             return
-        named = [message for wrong, message in mistakes if matches(self.result, wrong)]
-        if self._varies():
+        matching = [message for wrong, message in mistakes if matches(self.result, wrong)]
+        if self._is_nondeterministic():
             raise CheckFailed(_NOT_REPEATABLE)
-        if not named:
+        if not matching:
             self.tensor(torch.as_tensor(right).shape)
-        advice = named[0] if named else otherwise
+        advice = matching[0] if matching else otherwise
         results = f"you return\n    {_text(self.result)}\nin place of\n    {_text(right)}"
-        raise CheckFailed(f"{advice}{self._case()}\n{results}\n{note}".rstrip())
+        raise CheckFailed(f"{advice}{self._format_arguments()}\n{results}\n{note}".rstrip())
 
     def gradient(self, name: str) -> Tensor:
         """The gradient of the result's sum with respect to an argument: zero if none gets there."""
@@ -119,12 +122,12 @@ class Trial:
                 f"The result is right, but its gradient is not. Detach no use of `{name}`."
             )
 
-    def _varies(self) -> bool:
+    def _is_nondeterministic(self) -> bool:
         """Whether further calls with the same arguments give another result."""
         first, *others = (self._answer(*self._arguments.values()) for _ in range(6))
         return isinstance(first, Tensor | float) and not all(matches(x, first) for x in others)
 
-    def _case(self) -> str:
+    def _format_arguments(self) -> str:
         lines = []
         for name, value in self._arguments.items():
             if isinstance(value, Mapping):
@@ -143,7 +146,7 @@ def matches(result: Any, values: Any) -> bool:
 
 
 def step(agent: Any, state: Mapping[str, Tensor], frame: Tensor) -> tuple[Any, Any]:
-    """Show an agent some frames, and insist on a result that a batcher would accept."""
+    """Run one step of an agent, and fail unless a batcher would accept the result."""
     result = agent(DictTensor(state), DictTensor({"frame": frame}), DictTensor())
     is_pair = isinstance(result, tuple) and len(result) == 2
     if not is_pair or not all(isinstance(part, Mapping) for part in result):
@@ -154,9 +157,9 @@ def step(agent: Any, state: Mapping[str, Tensor], frame: Tensor) -> tuple[Any, A
     return output, next_state
 
 
-def floats(values: Any, *, learned: bool = False) -> Tensor:
-    """A float tensor. A `learned` one stands for a network's output, and records gradients."""
-    return torch.tensor(values, dtype=torch.float32, requires_grad=learned)
+def floats(values: Any, *, requires_grad: bool = False) -> Tensor:
+    """A float32 tensor. With `requires_grad`, it stands in for a network's output."""
+    return torch.tensor(values, dtype=torch.float32, requires_grad=requires_grad)
 
 
 def flags(values: Any) -> Tensor:

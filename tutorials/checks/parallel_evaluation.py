@@ -8,7 +8,7 @@ from torch import Tensor
 
 from batchers import Agent, DictTensor, EpisodeBatcher, TemporalDictTensor
 
-from .comparing import Answer, CheckFailed, Trial, flags, floats
+from .assertions import Answer, CheckFailed, Trial, flags, floats
 
 
 def choose_action(answer: Answer) -> None:
@@ -105,7 +105,7 @@ def poll(answer: Answer) -> None:
 
 
 class _Evaluator:
-    """Stands in for an `EpisodeBatcher` with one request pending, and notes what is asked of it."""
+    """A mock `EpisodeBatcher` with one pending request, which records the calls that it gets."""
 
     def __init__(self, episodes: TemporalDictTensor | None) -> None:
         self._episodes, self.taken = episodes, False

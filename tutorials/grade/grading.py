@@ -8,21 +8,21 @@ from itertools import combinations, product
 from pathlib import Path
 
 from .course import Lesson, checked_names, lessons_in
+from .dependencies import attempts
 from .errors import InputError
-from .finding import File, find_files
-from .private import PrivateChecks
-from .reading import MAX_CHARACTERS, MAX_LINES, Notebook, read_notebook
-from .running import Runner
+from .notebook import MAX_CHARACTERS, MAX_LINES, Notebook, read_notebook
+from .private_checks import PrivateChecks
+from .runner import Runner
 from .sandbox import Sandbox
-from .selecting import attempts
 from .statements import Statement, split_cells
 from .students import Owners, Student
+from .submissions import File, find_files
 from .verdict import Verdict
 
 
 @dataclass(frozen=True)
 class Marks:
-    """One lesson in one file."""
+    """The verdicts for one lesson in one file."""
 
     path: str
     lesson: Lesson
@@ -35,13 +35,13 @@ class Marks:
 
 @dataclass(frozen=True)
 class Result:
-    """What became of one file. It has either marks or a problem."""
+    """The outcome for one file, which has either marks or a problem."""
 
     path: str
     students: tuple[Student, ...]  # several for a group's work, and none for a stray file
     marks: list[Marks] = field(default_factory=list)
     problem: str = ""
-    is_clutter: bool = False
+    is_ignored: bool = False
     is_other_lesson: bool = False
     is_damaged: bool = False
     has_solutions: bool = False
@@ -50,17 +50,17 @@ class Result:
 def grade_files(
     root: Path,
     owners: Owners,
-    named: list[Lesson],
+    requested: list[Lesson],
     private: PrivateChecks | None,
     timeout: float,
     sandbox: Sandbox | None,
 ) -> Iterator[Result]:
-    """Grade the lessons that are `named`, or with none named, all."""
+    """Grade the `requested` lessons in every file, or all lessons if that list is empty."""
     for file in find_files(root, owners.level):
         notebook = read_notebook(file.content)
-        held = lessons_in(notebook, owners.lessons, named) if notebook.code else []
+        recognised = lessons_in(notebook, owners.lessons, requested) if notebook.code else []
         students = owners.of(file, is_notebook=bool(notebook.code))
-        if lessons := [lesson for lesson in held if lesson in named or not named]:
+        if lessons := [lesson for lesson in recognised if lesson in requested or not requested]:
             exercises = {exercise for lesson in lessons for exercise in lesson.answers}
             needed = private if private and exercises & set(private.exercises) else None
             yield Result(
@@ -70,46 +70,54 @@ def grade_files(
                 is_damaged=notebook.damaged,
                 has_solutions=any("BEGIN SOLUTION" in cell for cell in notebook.code.values()),
             )
-        elif held:
-            problem = f"lesson {' and '.join(lesson.number for lesson in held)} was not asked for"
+        elif recognised:
+            problem = (
+                f"lesson {' and '.join(lesson.number for lesson in recognised)} was not asked for"
+            )
             yield Result(file.path, students, problem=problem, is_other_lesson=True)
         elif not file.is_metadata:
             problem = _problem(file, notebook)
-            yield Result(file.path, students, problem=problem, is_clutter=file.is_clutter)
+            yield Result(file.path, students, problem=problem, is_ignored=file.is_ignored)
 
 
 def require_common_lessons(root: Path, owners: Owners) -> None:
-    """Refuse to let a few students' extra notebooks lower everyone else's scaled grade."""
+    """Raise unless more than half of the students handed in each lesson that was found.
+
+    Otherwise a few students' extra notebooks would lower everyone else's scaled grade.
+    """
     students: dict[str, set[Student]] = defaultdict(set)
     for file in find_files(root, owners.level):
         notebook = read_notebook(file.content)
         for lesson in lessons_in(notebook, owners.lessons, []) if notebook.code else []:
             students[lesson.number].update(owners.of(file, is_notebook=True))
     everyone = len(set().union(*students.values()))
-    if any(2 * len(some) <= everyone for some in students.values()):
-        counts = ", ".join(f"{number} by {len(some)}" for number, some in sorted(students.items()))
+    if any(2 * len(group) <= everyone for group in students.values()):
+        counts = ", ".join(
+            f"{number} by {len(group)}" for number, group in sorted(students.items())
+        )
         raise InputError(
             f"The {everyone} students handed in different lessons: {counts}. Each would count "
             "towards everyone's grade in the gradebook. Name those that you set with --lessons."
         )
 
 
-def separate_namesakes(results: list[Result], level: int) -> list[Result]:
-    """Make two students of `red/Ana` and `blue/Ana`, but one of `week1/Ana` and `week2/Ana`.
+def separate_same_named_students(results: list[Result], level: int) -> list[Result]:
+    """Treat `red/Ana` and `blue/Ana` as two students, but `week1/Ana` and `week2/Ana` as one.
 
-    They are two if both have the same lesson, and the folders otherwise hold different people.
+    They are two students if both handed in the same lesson, and the parent folders otherwise hold
+    mostly different people.
     """
 
-    def above(result: Result) -> str:
+    def parent_folder(result: Result) -> str:
         return "/".join(result.path.split("/")[: level - 1])
 
     people: dict[str, set[Student]] = defaultdict(set)  # by folder
     folders: dict[tuple[Student, str], set[str]] = defaultdict(set)  # by student and lesson
     for result in results:
-        people[above(result)].update(result.students)
+        people[parent_folder(result)].update(result.students)
         for student, marks in product(result.students, result.marks):
-            folders[student, marks.lesson.number].add(above(result))
-    namesakes = {
+            folders[student, marks.lesson.number].add(parent_folder(result))
+    same_named = {
         student
         for (student, _), found in folders.items()
         for a, b in combinations(found, 2)
@@ -117,8 +125,8 @@ def separate_namesakes(results: list[Result], level: int) -> list[Result]:
         and 2 * len(people[a] & people[b]) <= min(len(people[a]), len(people[b]))
     }
     return [
-        replace(result, students=(Student(f"{above(result)}/{result.students[0].name}"),))
-        if namesakes.intersection(result.students)
+        replace(result, students=(Student(f"{parent_folder(result)}/{result.students[0].name}"),))
+        if same_named.intersection(result.students)
         else result
         for result in results
     ]
@@ -150,7 +158,7 @@ def _grade(path: str, notebook: Notebook, lessons: list[Lesson], runner: Runner)
 def _verdict(
     runner: Runner, statements: list[Statement], exercise: str, names: list[str]
 ) -> Verdict:
-    """Right if any definition is. If none is, what is wrong with the last that is filled in."""
+    """The first right verdict of any definition, or else that of the last one that is answered."""
     verdict = Verdict("unanswered", f"No code cell defines `{names[0]}`.")
     shown = None
     for name in dict.fromkeys(names):

@@ -27,7 +27,7 @@ def watch(
     from IPython.display import display
 
     if "rgb_array" not in _render_modes(env):
-        raise ValueError(f"{env} cannot draw itself. Watch one that can, such as CartPole-v1.")
+        raise ValueError(f"{env} has no rgb_array render mode. Use one such as CartPole-v1.")
     with EpisodeBatcher(
         agent, env, n_envs=1, n_workers=0, max_episode_steps=max_episode_steps
     ) as batcher:
@@ -37,27 +37,27 @@ def watch(
     actions = episode["action"][0].numpy()
     stride = -(-len(actions) // _MAX_PICTURES)
     pictures = []
-    with _no_screen(), gym.make(env, render_mode="rgb_array") as stage:
-        stage.reset(seed=seed)
+    with _headless_pygame(), gym.make(env, render_mode="rgb_array") as render_env:
+        render_env.reset(seed=seed)
         for t, action in enumerate(actions):
-            stage.step(action)
+            render_env.step(action)
             if t % stride == 0:
-                pictures.append(Image.fromarray(np.asarray(stage.render())).reduce(2))
-        milliseconds = 1000 * stride / stage.metadata["render_fps"]
+                pictures.append(Image.fromarray(np.asarray(render_env.render())).reduce(2))
+        milliseconds = 1000 * stride / render_env.metadata["render_fps"]
 
     print(f"A return of {episode['_reward'].sum():g} in {len(actions)} steps:")
     display({"image/png": _animated_png(pictures, milliseconds)}, raw=True)  # type: ignore[no-untyped-call]
 
 
 def _render_modes(env: str) -> list[str]:
-    with gym.make(env) as probe:
-        modes = list(probe.metadata.get("render_modes", []))
+    with gym.make(env) as instance:
+        modes = list(instance.metadata.get("render_modes", []))
     return modes
 
 
 @contextmanager
-def _no_screen() -> Iterator[None]:
-    """Keep pygame from looking for a screen and speakers: on a server, it would complain."""
+def _headless_pygame() -> Iterator[None]:
+    """Use SDL's dummy video and audio drivers, since pygame prints warnings on a server."""
     unset = {"SDL_VIDEODRIVER", "SDL_AUDIODRIVER"} - set(os.environ)
     os.environ.update(dict.fromkeys(unset, "dummy"))
     try:
@@ -68,7 +68,7 @@ def _no_screen() -> Iterator[None]:
 
 
 def _animated_png(pictures: list[Image.Image], milliseconds: float) -> bytes:
-    """Every notebook viewer shows a PNG, and browsers play it. Not all of them show a GIF."""
+    """Encode an animated PNG. Every notebook viewer shows a PNG, but not all show a GIF."""
     palette = pictures[0].quantize(16)
     first, *rest = (p.quantize(palette=palette, dither=Image.Dither.NONE) for p in pictures)
     file = io.BytesIO()

@@ -11,7 +11,7 @@ _CELL = 0.24  # the side of a pixel, in inches
 
 
 def reparameterisation() -> None:
-    """The way from a frame to its value, which the noise joins from the side."""
+    """The path from a frame to its Q-value, with the noise entering as a separate input."""
     ax = board(8.4, 2.3)
     path = [
         box(ax, 0.55, 1.1, "frame $s$", GREY),
@@ -29,7 +29,7 @@ def reparameterisation() -> None:
 
 
 def convolution() -> None:
-    """A filter for "moved right", laid on two images, and the feature map that it gives."""
+    """A filter that detects "moved right", applied to two images, and its feature map."""
     ax = board(8.4, 3.3)
     for top, age, column in [(3.0, "older", 0), (1.4, "newer", 1)]:
         _pixels(ax, 0.4, top, 5, f"{age} image", {(2, 1 + column): 1}, ORANGE)
@@ -47,18 +47,26 @@ def convolution() -> None:
 
 
 def _pixels(
-    ax: Axes, x: float, y: float, size: int, name: str, lit: dict[tuple[int, int], int], colour: str
+    ax: Axes,
+    x: float,
+    y: float,
+    size: int,
+    name: str,
+    nonzero: dict[tuple[int, int], int],
+    colour: str,
 ) -> None:
-    """A square of numbers with its top left corner at (x, y). They are 0 unless they are `lit`."""
+    """Draw a square of numbers with its top left at (x, y). All but `nonzero` are 0."""
     label(ax, x + size * _CELL / 2, y + 0.13, name, fontsize=9)
     for row in range(size):
         for column in range(size):
-            value = lit.get((row, column), 0)
+            value = nonzero.get((row, column), 0)
             left, bottom = x + column * _CELL, y - (row + 1) * _CELL
             face = colour if value else "white"
             ax.add_patch(Rectangle((left, bottom), _CELL, _CELL, facecolor=face, edgecolor="0.7"))
-            ink = "black" if value else "0.6"
-            label(ax, left + _CELL / 2, bottom + _CELL / 2, str(value), fontsize=8, color=ink)
+            text_colour = "black" if value else "0.6"
+            label(
+                ax, left + _CELL / 2, bottom + _CELL / 2, str(value), fontsize=8, color=text_colour
+            )
 
 
 def _outline(ax: Axes, x: float, y: float, size: int) -> None:

@@ -20,7 +20,7 @@ _MAX_NESTED_ZIPS = 3
 _METADATA = "submission_metadata.yml"  # Gradescope's list of who handed in what
 _NOTEBOOK = re.compile(r"(\.ipynb|\.json|\.txt|^[^.]*)$|\.ipynb\b", re.IGNORECASE)
 _ARCHIVE = re.compile(r"\.(7z|bz2|gz|rar|tar|tgz|xz|zip)$", re.IGNORECASE)
-_CLUTTER = re.compile(
+_IGNORED = re.compile(
     r"\._.*|\.(?!.*_assignsubmission_).*"  # Moodle's folder for the group ".NET" is not hidden
     r"|__MACOSX|__pycache__|site-packages|venv|Thumbs\.db|desktop\.ini"
 )
@@ -28,10 +28,10 @@ _CLUTTER = re.compile(
 
 @dataclass(frozen=True)
 class File:
-    parts: Parts  # its path below the submissions, in which a zip file is a folder
+    parts: Parts  # the path relative to the submissions. A zip file counts as a folder
     content: bytes = b""
     problem: str = ""  # why it cannot be graded
-    is_clutter: bool = False
+    is_ignored: bool = False  # an automatic copy, or a hidden or system file
     is_folder: bool = False
 
     @property
@@ -44,52 +44,52 @@ class File:
 
 
 def find_files(root: Path, level: int = 1) -> Iterator[File]:
-    """Everything in a folder or a zip file, or the one notebook that `root` is.
+    """Yield every file in `root`, which is a folder, a zip file or a single notebook.
 
-    Symbolic links are followed down to the `level` that names the students. A deeper one is a
-    student's own, and could lead to another's work or to the teacher's files.
+    Symbolic links are followed down to the `level` that names the students. A deeper link was made
+    by a student, and could point to another student's work or to the teacher's files.
     """
     if root.is_dir():
-        yield from _folder(root.resolve(), (), level)
+        yield from _walk_folder(root.resolve(), (), level)
     elif root.suffix.lower() == ".zip":
-        yield from _zip(root, (), root.stem, depth=1)
+        yield from _walk_zip(root, (), root.stem, depth=1)
     else:
-        yield from _file((printable(root.name),), partial(_open, root), depth=0)
+        yield from _read_file((printable(root.name),), partial(_open, root), depth=0)
 
 
 def printable(text: str) -> str:
-    """`text` with accents in one spelling, and escapes for control codes and undecodable bytes."""
+    """Normalise `text` to Unicode NFC, and escape control codes and undecodable bytes."""
     return "".join(
         ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c
         for c in unicodedata.normalize("NFC", text)
     )
 
 
-def _folder(folder: Path, above: Parts, level: int) -> Iterator[File]:
+def _walk_folder(folder: Path, parent_parts: Parts, level: int) -> Iterator[File]:
     try:
         paths = sorted(folder.iterdir())
     except OSError as error:
-        yield File(above, problem=f"cannot be read: {error.strerror}", is_folder=True)
+        yield File(parent_parts, problem=f"cannot be read: {error.strerror}", is_folder=True)
         return
-    if above and all(_CLUTTER.fullmatch(path.name) for path in paths):
-        yield File(above, problem="a folder with no work in it", is_folder=True)
+    if parent_parts and all(_IGNORED.fullmatch(path.name) for path in paths):
+        yield File(parent_parts, problem="a folder with no work in it", is_folder=True)
     for path in paths:
-        parts = (*above, printable(path.name))
-        if _CLUTTER.fullmatch(path.name):
-            yield _clutter(parts)
+        parts = (*parent_parts, printable(path.name))
+        if _IGNORED.fullmatch(path.name):
+            yield _ignored_file(parts)
         elif len(parts) > level and os.path.islink(path):
             yield File(parts, problem="a link, which is not followed. Hand in the file itself")
         elif os.path.isfile(path):
-            yield from _file(parts, partial(_open, path), depth=0)
+            yield from _read_file(parts, partial(_open, path), depth=0)
         elif not os.path.isdir(path):
             yield File(parts, problem="cannot be read: a broken link, or no ordinary file")
         elif any(path.samefile(parent) for parent in path.parents):
             yield File(parts, problem="a link to a folder above it")
         else:
-            yield from _folder(path, parts, level)
+            yield from _walk_folder(path, parts, level)
 
 
-def _file(parts: Parts, opener: Callable[[], IO[bytes]], depth: int) -> Iterator[File]:
+def _read_file(parts: Parts, opener: Callable[[], IO[bytes]], depth: int) -> Iterator[File]:
     name = parts[-1]
     is_zip = name.lower().endswith(".zip") and depth < _MAX_NESTED_ZIPS
     if not is_zip and _ARCHIVE.search(name):
@@ -101,7 +101,7 @@ def _file(parts: Parts, opener: Callable[[], IO[bytes]], depth: int) -> Iterator
     try:
         with opener() as file:
             content = file.read(MAX_MEGABYTES * 10**6 + 1)
-    except Exception as error:  # each kind of compression has errors of its own
+    except Exception as error:  # each compression method raises different exceptions
         locked = isinstance(error, RuntimeError) and "password" in str(error)
         reason = "it has a password" if locked else getattr(error, "strerror", None) or error
         yield File(parts, problem=f"cannot be read: {reason}")
@@ -110,30 +110,38 @@ def _file(parts: Parts, opener: Callable[[], IO[bytes]], depth: int) -> Iterator
         fix = "Unpack it" if is_zip else "Clear its outputs"
         yield File(parts, problem=f"larger than {MAX_MEGABYTES} MB. {fix}")
     elif is_zip:
-        yield from _zip(io.BytesIO(content), parts, name[:-4], depth + 1)
+        yield from _walk_zip(io.BytesIO(content), parts, name[:-4], depth + 1)
     else:
         yield File(parts, content)
 
 
-def _zip(source: Path | IO[bytes], above: Parts, stem: str, depth: int) -> Iterator[File]:
+def _walk_zip(
+    source: Path | IO[bytes], parent_parts: Parts, stem: str, depth: int
+) -> Iterator[File]:
     try:
         archive = zipfile.ZipFile(source)
     except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError) as error:
-        yield File(above or (printable(f"{stem}.zip"),), problem=f"cannot be unzipped: {error}")
+        yield File(
+            parent_parts or (printable(f"{stem}.zip"),), problem=f"cannot be unzipped: {error}"
+        )
         return
     with archive:
-        members = _unwrapped([(_member_path(each), each) for each in archive.infolist()], stem)
-        filled = {path[:n] for path, _ in members for n in range(len(path))}
-        if above and not filled:
-            yield File(above, problem="an empty zip file")
+        members = _strip_top_folder(
+            [(_member_path(each), each) for each in archive.infolist()], stem
+        )
+        nonempty_folders = {path[:n] for path, _ in members for n in range(len(path))}
+        if parent_parts and not nonempty_folders:
+            yield File(parent_parts, problem="an empty zip file")
         for path, member in sorted(members, key=lambda pair: pair[0]):
-            if any(map(_CLUTTER.fullmatch, path)):
+            if any(map(_IGNORED.fullmatch, path)):
                 if not member.is_dir():
-                    yield _clutter(above + path)
+                    yield _ignored_file(parent_parts + path)
             elif path and not member.is_dir():
-                yield from _file(above + path, partial(archive.open, member), depth)
-            elif path and path not in filled:
-                yield File(above + path, problem="a folder with no work in it", is_folder=True)
+                yield from _read_file(parent_parts + path, partial(archive.open, member), depth)
+            elif path and path not in nonempty_folders:
+                yield File(
+                    parent_parts + path, problem="a folder with no work in it", is_folder=True
+                )
 
 
 def _member_path(member: zipfile.ZipInfo) -> Parts:
@@ -144,10 +152,10 @@ def _member_path(member: zipfile.ZipInfo) -> Parts:
     return tuple(printable(part) for part in re.split(r"[/\\]", name) if part.strip("."))
 
 
-def _unwrapped(members: list[_Member], stem: str) -> list[_Member]:
-    """Zipping a folder puts everything under its name, which is left out of the paths."""
+def _strip_top_folder(members: list[_Member], stem: str) -> list[_Member]:
+    """Remove the top folder from the paths if it has the zip file's name and holds everything."""
     wrapper = (printable(stem),)
-    work = [(path, each) for path, each in members if path and not _CLUTTER.fullmatch(path[0])]
+    work = [(path, each) for path, each in members if path and not _IGNORED.fullmatch(path[0])]
     if not all(path[:1] == wrapper and (len(path) > 1 or each.is_dir()) for path, each in work):
         return members
     return [(path[1:] if path[:1] == wrapper else path, each) for path, each in members]
@@ -157,5 +165,5 @@ def _open(path: Path) -> IO[bytes]:
     return path.open("rb")
 
 
-def _clutter(parts: Parts) -> File:
-    return File(parts, problem="an automatic copy, or a hidden or system file", is_clutter=True)
+def _ignored_file(parts: Parts) -> File:
+    return File(parts, problem="an automatic copy, or a hidden or system file", is_ignored=True)

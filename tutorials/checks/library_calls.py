@@ -1,7 +1,7 @@
-"""Refuses an answer that leaves its work to the library, or to the lesson's own solution.
+"""Rejects an answer that calls the library's version of the exercise, or reads the solution.
 
-A function is recognised when it is called, by the place where it was defined. So no alias, import
-style or helper in between hides it.
+A profiler hook identifies each called function by its defining module and qualified name, so an
+alias, another import style or a helper in between does not hide it.
 """
 
 import os
@@ -19,12 +19,12 @@ from typing import Any
 
 import torch
 
-from .comparing import CheckFailed
+from .assertions import CheckFailed
 
 _COURSE = Path(__file__).resolve().parents[1]
 
 _EXPLORATION = "batchers.exploration.*"
-_LOSSES = "batchers.losses.*_loss"  # which leaves `masked_mean` for any answer to use
+_LOSSES = "batchers.losses.*_loss"  # does not match `masked_mean`, which answers may use
 _RETURNS = "batchers.returns.*"
 _GREEDY = _EXPLORATION, "batchers.*.Categorical.mode"
 _TARGETS = _RETURNS, "batchers.*.NStep.*"
@@ -64,19 +64,19 @@ COUNTERPARTS = {
 }
 _OTHER_RL_LIBRARIES = "stable_baselines3", "sb3_contrib", "tianshou", "torchrl"
 _LIBRARIES = "batchers", "agents", "gymnasium", *_OTHER_RL_LIBRARIES
-# The assignments allow the parts from which the library builds its algorithms.
+# An assignment forbids only these modules of `agents`, so it may use the library's networks.
 ALGORITHMS = ("a2c", "ddpg", "dpo", "dqn", "impala", "ppo", "reinforce", "sac", "td3", "trpo")
 _CONVOLUTIONS = {torch.conv1d, torch.conv2d, torch.conv3d, torch.convolution}
-# Watching makes training several times slower, so it ends once a loop only repeats itself: after
-# this many calls in a row of functions that were called before.
+# Profiling makes training several times slower, so it stops once a loop only repeats itself: after
+# this many consecutive calls of functions that were already seen.
 _MAX_REPEATS = 200_000
 
-_on_open: list[Callable[[Any], None]] = []
+_open_listeners: list[Callable[[Any], None]] = []
 
 
 @contextmanager
-def own_work(exercise: str) -> Iterator[None]:
-    """Ends the block with `CheckFailed` if it calls what `exercise` asks the student to write."""
+def forbid_library_answers(exercise: str) -> Iterator[None]:
+    """Raise `CheckFailed` if the block calls what `exercise` asks the student to write."""
     is_assignment = exercise.startswith("H")
     modules = [f"agents.{name}.*" for name in ALGORITHMS] if is_assignment else ["agents.*"]
     patterns = [*COUNTERPARTS.get(exercise, ()), *(f"{name}.*" for name in _OTHER_RL_LIBRARIES)]
@@ -85,7 +85,7 @@ def own_work(exercise: str) -> Iterator[None]:
     work = "the algorithm and its loop" if is_assignment else "it"
     allowed: dict[int, CodeType] = {}  # by id, since hashing code is slow
     refusals: list[str] = []
-    convolves, repeats = is_refused("torch.conv2d"), 0
+    forbids_convolutions, repeats = is_refused("torch.conv2d"), 0
 
     def refuse(what: str) -> None:
         refusals.append(f"This {what}. Write {work} yourself.")
@@ -104,7 +104,7 @@ def own_work(exercise: str) -> Iterator[None]:
                 allowed[id(frame.f_code)] = frame.f_code
             elif not _is_importing(frame):
                 refuse(f"calls `{name}`, a library's own answer to the exercise")
-        elif event == "c_call" and convolves and builtin in _CONVOLUTIONS:
+        elif event == "c_call" and forbids_convolutions and builtin in _CONVOLUTIONS:
             refuse(f"calls `torch.{builtin.__name__}`, a library's own answer to the exercise")
 
     def on_open(file: Any) -> None:
@@ -113,9 +113,9 @@ def own_work(exercise: str) -> Iterator[None]:
             if path.suffix == ".ipynb" and path.resolve().is_relative_to(_COURSE):
                 refuse(f"reads the course's own solution, in {path.name}")
 
-    _listen_for_files()
+    _install_audit_hook()
     profiler, thread_profiler = sys.getprofile(), threading.getprofile()
-    _on_open.append(on_open)
+    _open_listeners.append(on_open)
     threading.setprofile(on_call)
     sys.setprofile(on_call)
     try:
@@ -126,13 +126,13 @@ def own_work(exercise: str) -> Iterator[None]:
     finally:
         sys.setprofile(profiler if callable(profiler) else None)  # cProfile's cannot be put back
         threading.setprofile(thread_profiler)
-        _on_open.remove(on_open)
+        _open_listeners.remove(on_open)
     if refusals:  # even if the answer caught the error, or turned it into another
         raise CheckFailed(refusals[0])
 
 
 def _is_importing(frame: FrameType) -> bool:
-    """Whether the call comes from the import of a library's module, which is no use of it."""
+    """Whether the call happens while a library module is imported, which is allowed."""
     return any(
         caller.f_code.co_name == "<module>"
         and str(caller.f_globals.get("__name__")).startswith(_LIBRARIES)
@@ -141,12 +141,12 @@ def _is_importing(frame: FrameType) -> bool:
 
 
 @cache
-def _listen_for_files() -> None:
-    """Python cannot remove an audit hook, so one serves all checks."""
+def _install_audit_hook() -> None:
+    """Report opened files. Python cannot remove an audit hook, so one serves all checks."""
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
-            for listener in _on_open:
+            for listener in _open_listeners:
                 listener(arguments[0])
 
     sys.addaudithook(hook)

@@ -1,4 +1,4 @@
-"""Reads values and a policy from what an answer returns, and says when it cannot."""
+"""Reads values and a policy from what an answer returns, and fails if that is malformed."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..comparing import CheckFailed
+from ..assertions import CheckFailed
 
 Array = NDArray[np.float64]
 
@@ -21,7 +21,7 @@ class Learned:
     values: Array  # [N]
 
 
-Reader = Callable[[Any, Sequence[Any], int], Learned]  # of a result, observations, and A
+Reader = Callable[[Any, Sequence[Any], int], Learned]  # (result, observations, n_actions)
 
 
 def read_table(q: Any, states: Sequence[Any], n_actions: int) -> Learned:

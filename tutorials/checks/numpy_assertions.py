@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .comparing import ON_PAPER, Answer, CheckFailed, Mistakes
+from .assertions import ON_PAPER, Answer, CheckFailed, Mistakes
 
 # An episode's last (terminated, truncated). Both are true if the task ends just as time runs out.
 TERMINATED, TRUNCATED, BOTH = (True, False), (False, True), (True, True)
@@ -14,8 +14,12 @@ TERMINATED, TRUNCATED, BOTH = (True, False), (False, True), (True, True)
 NO_DISCOUNT = "The discount is missing."
 REWARD_DISCOUNTED = "The step's own reward is discounted too. Only what follows it is."
 OVERWRITTEN = "The old estimate is thrown away. Move it only a part of the way."
-NO_ERROR = "You add a share of the target itself. Add a share of the error: target minus estimate."
-AWAY = "The estimate moves away from its target. The error is the target minus the estimate."
+TARGET_AS_ERROR = (
+    "You add a fraction of the target. Add a fraction of the error: target minus estimate."
+)
+WRONG_DIRECTION = (
+    "The estimate moves away from its target. The error is the target minus the estimate."
+)
 
 
 class Case:
@@ -31,17 +35,17 @@ class Case:
             if name not in changes and not np.array_equal(old, self._after[name]):
                 raise CheckFailed(f"Your function changes `{name}`. It should only read it.")
 
-    def returns(self, right: Any, mistakes: Mistakes = (), otherwise: str = ON_PAPER) -> None:
+    def expect(self, right: Any, mistakes: Mistakes = (), otherwise: str = ON_PAPER) -> None:
         """Fail unless the result is `right`. `otherwise` is the advice if no mistake matches."""
         compare(self._result, right, mistakes, f"{self}\nyou return", otherwise)
 
-    def leaves(self, name: str, right: Any, mistakes: Mistakes = ()) -> None:
+    def expect_argument(self, name: str, right: Any, mistakes: Mistakes = ()) -> None:
         """Fail unless the argument `name` has become `right`."""
         unchanged = f"`{name}` has not changed. Write into it, in place, even after a reward of 0."
-        named = [(self._before[name], unchanged), *mistakes]
-        compare(self._after[name], right, named, f"{self}\n{name} becomes")
+        matching = [(self._before[name], unchanged), *mistakes]
+        compare(self._after[name], right, matching, f"{self}\n{name} becomes")
 
-    def has_left(self, name: str, values: Any) -> bool:
+    def argument_equals(self, name: str, values: Any) -> bool:
         return _matches(self._after[name], values)
 
     def __str__(self) -> str:
@@ -51,14 +55,14 @@ class Case:
 def compare(
     result: Any, right: Any, mistakes: Mistakes, case: str, otherwise: str = ON_PAPER
 ) -> None:
-    """Fail unless `result` is `right`. The `case` is a sentence that the result completes."""
+    """Fail unless `result` is `right`. `case` is the text printed before the result."""
     got = numbers(result)
     if _matches(got, right):
         return
-    named = [message for wrong, message in mistakes if _matches(got, wrong)]
+    matching = [message for wrong, message in mistakes if _matches(got, wrong)]
     if got.shape != np.shape(right):
-        named.append(f"The shape is {list(got.shape)}, but should be {list(np.shape(right))}.")
-    raise failure(named[0] if named else otherwise, case, got, right)
+        matching.append(f"The shape is {list(got.shape)}, but should be {list(np.shape(right))}.")
+    raise failure(matching[0] if matching else otherwise, case, got, right)
 
 
 def numbers(result: Any) -> NDArray[np.float64]:
@@ -84,6 +88,6 @@ def _text(value: Any) -> str:
     if isinstance(value, np.ndarray):
         value = value.tolist()
     if isinstance(value, list):
-        gap = ",\n        " if value and isinstance(value[0], tuple) else ", "  # a step a line
+        gap = ",\n        " if value and isinstance(value[0], tuple) else ", "  # one step per line
         return f"[{gap.join(map(_text, value))}]"
     return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -4,22 +4,24 @@ from contextlib import suppress
 
 import psutil  # type: ignore[import-untyped]
 
+from ..checks.assignments.limits import total_cpu_seconds
+
 MAX_MEGABYTES = 2000  # on top of what the worker holds when it starts
 MAX_PROCESSES = 100
 POLL_SECONDS = 0.1
-SPARE_IDLE_SECONDS = 30
+EXTRA_IDLE_SECONDS = 30
 
 
 def wall_clock_limit(cpu_seconds: float) -> float:
-    """The last resort, which an answer reaches only with less than 1% of a core."""
+    """The wall-clock limit, a last resort that is reached only with under 1% of a core."""
     return 100 * cpu_seconds + 600
 
 
-class Usage:
+class ResourceUsage:
     """Watches a process and its descendants.
 
     Waiting for a free core is not counted, so a busy machine changes no verdict. Time in which no
-    process asks for a core is counted apart, which ends a deadlock or an endless `sleep`.
+    process asks for a core is counted separately, which stops a deadlock or an endless `sleep`.
     """
 
     def __init__(self, pid: int) -> None:
@@ -27,17 +29,17 @@ class Usage:
         self._max_bytes = _memory(self._processes(), exact=False) + MAX_MEGABYTES * 10**6
 
     def begin(self, cpu_seconds: float) -> None:
-        """Start to count for the next answer."""
+        """Reset the counters for the next answer."""
         self._limit = cpu_seconds
-        self._cpu_at_start = self._cpu = _cpu_seconds(self._processes())
+        self._cpu_at_start = self._cpu = total_cpu_seconds(self._processes())
         self._idle = self._elapsed = 0.0
 
-    def excess(self) -> str:
-        """Which limit the answer has passed, if any. It is called every `POLL_SECONDS`."""
+    def exceeded_limit(self) -> str:
+        """Describe the exceeded limit, or return "". Call this every `POLL_SECONDS`."""
         processes = self._processes()
         if len(processes) > MAX_PROCESSES:
             return f"Stopped at {MAX_PROCESSES} processes."
-        cpu = _cpu_seconds(processes)
+        cpu = total_cpu_seconds(processes)
         # Counting polls leaves out the time for which the grader itself was suspended.
         self._elapsed += POLL_SECONDS
         if cpu == self._cpu and not any(map(_is_runnable, processes)):
@@ -45,7 +47,7 @@ class Usage:
         self._cpu = cpu
         if cpu - self._cpu_at_start > self._limit:
             return f"Stopped after {self._limit:g} s of CPU time."
-        if self._idle > self._limit + SPARE_IDLE_SECONDS:
+        if self._idle > self._limit + EXTRA_IDLE_SECONDS:
             return f"Stopped after it slept or waited for {self._idle:.0f} s."
         if self._elapsed > wall_clock_limit(self._limit):
             return f"Stopped after {self._elapsed:.0f} s."
@@ -55,15 +57,6 @@ class Usage:
 
     def _processes(self) -> list[psutil.Process]:
         return [self._root, *self._root.children(recursive=True)]
-
-
-def _cpu_seconds(processes: list[psutil.Process]) -> float:
-    total = 0.0
-    for process in processes:
-        with suppress(psutil.Error):
-            times = process.cpu_times()
-            total += times.user + times.system + times.children_user + times.children_system
-    return total
 
 
 def _is_runnable(process: psutil.Process) -> bool:
@@ -81,6 +74,6 @@ def _memory(processes: list[psutil.Process], *, exact: bool) -> int:
             if exact and len(processes) > 1:
                 with suppress(psutil.AccessDenied):
                     info = process.memory_full_info()
-                    size = getattr(info, "pss", info.uss)  # only Linux has the first
+                    size = getattr(info, "pss", info.uss)  # only Linux has pss
             total += size
     return total

@@ -2,7 +2,15 @@
 
 from collections.abc import Mapping
 
-from .comparing import LIMIT_AS_DEATH, VALUE_AFTER_DEATH, Answer, CheckFailed, Trial, flags, floats
+from .assertions import (
+    BOOTSTRAP_AFTER_TERMINATION,
+    TRUNCATION_AS_TERMINATION,
+    Answer,
+    CheckFailed,
+    Trial,
+    flags,
+    floats,
+)
 
 _ENDINGS = {
     "checkmate": ("terminated", "The rules end the game, and no reward can follow a checkmate."),
@@ -22,11 +30,13 @@ def endings(answer: Answer) -> None:
     given = Trial(answer).result
     if not isinstance(given, Mapping) or set(given) != set(_ENDINGS):
         raise CheckFailed(f"Return a dict with exactly the keys {list(_ENDINGS)}.")
-    for story, (right, reason) in _ENDINGS.items():
-        if given[story] not in ("terminated", "truncated"):
-            raise CheckFailed(f'"{story}" is {given[story]!r}. Say "terminated" or "truncated".')
-        if given[story] != right:
-            raise CheckFailed(f'Think again about "{story}". {reason}')
+    for scenario, (right, reason) in _ENDINGS.items():
+        if given[scenario] not in ("terminated", "truncated"):
+            raise CheckFailed(
+                f'"{scenario}" is {given[scenario]!r}. Say "terminated" or "truncated".'
+            )
+        if given[scenario] != right:
+            raise CheckFailed(f'Think again about "{scenario}". {reason}')
 
 
 def segment_returns(answer: Answer) -> None:
@@ -41,8 +51,8 @@ def segment_returns(answer: Answer) -> None:
     ).expect(
         [[3, 2, 13, 22, 18, 32]],
         [
-            ([[3, 2, 3, 2, 18, 32]], LIMIT_AS_DEATH),
-            ([[8, 12, 13, 22, 18, 32]], VALUE_AFTER_DEATH),
+            ([[3, 2, 3, 2, 18, 32]], TRUNCATION_AS_TERMINATION),
+            ([[8, 12, 13, 22, 18, 32]], BOOTSTRAP_AFTER_TERMINATION),
             ([[3, 2, 7.5, 11, 18, 32]], f"{runs_on} A truncation ends an episode too."),
             ([[4.875, 5.75, 7.5, 11, 18, 32]], runs_on),
             ([[3, 2, 13, 22, 3, 2]], "The bootstrap is missing at the row's end."),
@@ -60,7 +70,10 @@ def segment_returns(answer: Answer) -> None:
         [[1, 19], [4.7, 3]],
         [
             ([[10, 19], [4.7, 3]], "When both flags are set, the termination wins."),
-            ([[1, 19], [37.1, 39]], f"{VALUE_AFTER_DEATH} That holds in the last column too."),
+            (
+                [[1, 19], [37.1, 39]],
+                f"{BOOTSTRAP_AFTER_TERMINATION} That holds in the last column too.",
+            ),
         ],
     )
     Trial(

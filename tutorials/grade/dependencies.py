@@ -17,56 +17,57 @@ class Attempt:
 
 
 def attempts(statements: list[Statement], name: str) -> Iterator[Attempt]:
-    """Each definition of `name`, the last `def` or `class` first.
+    """Yield an attempt for each definition of `name`, starting with the last `def` or `class`.
 
-    It comes with its helpers as they are at the end of its cell, and again, if that differs, as
-    they are at the end of the notebook. Importing the library's function of that name is no answer.
+    Each definition is tried with its helpers as they are at the end of its cell. If the helpers are
+    different at the end of the notebook, it is tried with those too. An import of `name` does not
+    count as a definition.
     """
-    places = [i for i, s in enumerate(statements) if name in s.binds and not s.is_import]
-    for place in sorted(places, key=lambda i: (statements[i].is_definition, i), reverse=True):
-        definition = statements[place]
+    indices = [i for i, s in enumerate(statements) if name in s.binds and not s.is_import]
+    for index in sorted(indices, key=lambda i: (statements[i].is_definition, i), reverse=True):
+        definition = statements[index]
         cell_end = sum(s.cell <= definition.cell for s in statements)
-        early, late = (_needed(statements, place, name, end) for end in (cell_end, len(statements)))
+        early, late = (_needed(statements, index, name, end) for end in (cell_end, len(statements)))
         for needed in [early] if early == late else [early, late]:
             yield Attempt(name, definition, [statements[i] for i in needed])
 
 
-def _needed(statements: list[Statement], place: int, name: str, end: int) -> list[int]:
-    """The places of all that the definition at `place` relies on, if it is called at `end`."""
+def _needed(statements: list[Statement], index: int, name: str, end: int) -> list[int]:
+    """The indices of the statements that the one at `index` needs, if it is called at `end`."""
 
     def writers(read: str, before: int) -> list[int]:
-        """Trying the answer out is not needed, even if that fills a list which the answer names."""
+        """Skip statements that only try the answer out, even if they mutate a global it reads."""
         return [
             j
             for j in _writers(statements, read, before)
-            if j <= place or name not in statements[j].reads or read in statements[j].binds
+            if j <= index or name not in statements[j].reads or read in statements[j].binds
         ]
 
-    waiting = [(place, end)]  # a statement, and where the functions in it may be called
-    for i in range(place + 1, end):
+    stack = [(index, end)]  # (a statement's index, the index at which its functions may be called)
+    for i in range(index + 1, end):
         if name in statements[i].binds:
             break
-        if name in statements[i].changes:
-            waiting.append((i, end))
+        if name in statements[i].mutates:
+            stack.append((i, end))
     seen = set()
-    while waiting:
-        i, called = pair = waiting.pop()
+    while stack:
+        i, called = pair = stack.pop()
         if pair in seen:
             continue
         seen.add(pair)
         for read in statements[i].reads:
-            waiting += [(j, at) for j in writers(read, i) for at in (i, called)]
+            stack += [(j, at) for j in writers(read, i) for at in (i, called)]
         for read in statements[i].reads_later:
-            waiting += [(j, called) for j in writers(read, called)]
+            stack += [(j, called) for j in writers(read, called)]
     return sorted({i for i, _ in seen})
 
 
 def _writers(statements: list[Statement], name: str, before: int) -> list[int]:
-    """The places of the statements that give `name` the value it has at `before`."""
+    """The indices of the statements that give `name` the value that it has at `before`."""
     found = []
     for i in reversed(range(before)):
         statement = statements[i]
-        if {name, "*"} & statement.binds or name in statement.changes:
+        if {name, "*"} & statement.binds or name in statement.mutates:
             found.append(i)
         if name in statement.binds and statement.always_binds:
             break

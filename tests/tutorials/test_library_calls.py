@@ -15,7 +15,7 @@ from batchers import TemporalDictTensor, agents, losses, returns
 from batchers.distributions import Categorical, Gaussian, SquashedGaussian
 from batchers.exploration import epsilon_greedy as choose
 from batchers.tutorials import EXERCISES, CheckFailed, check
-from batchers.tutorials.checks import borrowing
+from batchers.tutorials.checks import library_calls
 from batchers.tutorials.handout import lessons, number_of
 
 from .answers import RIGHT
@@ -110,7 +110,7 @@ def test_other_parts_of_the_library_may_be_used(capsys):
 def test_an_assignment_may_import_an_algorithm_and_use_the_librarys_networks(monkeypatch):
     monkeypatch.delitem(sys.modules, "batchers.agents.a2c")
     monkeypatch.delattr(agents, "a2c")
-    with borrowing.own_work("H2.reward"):
+    with library_calls.forbid_library_answers("H2.reward"):
         import batchers.agents.a2c  # noqa: F401
 
         agent = agents.ActorCritic(gym.spaces.Box(0, 1, (2,)), gym.spaces.Discrete(2))
@@ -118,6 +118,6 @@ def test_an_assignment_may_import_an_algorithm_and_use_the_librarys_networks(mon
 
 
 def test_the_tables_name_real_exercises_and_every_algorithm():
-    assert set(borrowing.COUNTERPARTS) <= set(EXERCISES)
+    assert set(library_calls.COUNTERPARTS) <= set(EXERCISES)
     trainers = {name for name in agents.__all__ if hasattr(getattr(agents, name), "Config")}
-    assert trainers == set(borrowing.ALGORITHMS)
+    assert trainers == set(library_calls.ALGORITHMS)

@@ -6,14 +6,14 @@ from torch import Tensor
 
 from batchers import DictTensor
 
-from .comparing import Answer, CheckFailed, Trial, floats, matches
+from .assertions import Answer, CheckFailed, Trial, floats, matches
 
 
 def cloning_loss(answer: Answer) -> None:
     # The errors are (1, 2), (0, 0) and (-3, 4), whose squares add up to 5, 0 and 25.
     trial = Trial(
         answer,
-        predicted=floats([[0, -1], [2, 2], [1, -1]], learned=True),
+        predicted=floats([[0, -1], [2, 2], [1, -1]], requires_grad=True),
         labels=floats([[1, 1], [2, 2], [-2, 3]]),
     )
     trial.expect(
@@ -27,7 +27,7 @@ def cloning_loss(answer: Answer) -> None:
             (30, "This is a sum, which grows with the data. Take the mean over the labels."),
             (-10, "The sign is flipped: a loss is minimised, so it grows with the error."),
             (4 / 3, "The errors are not squared, so they cancel."),
-            (10 / 3, "Square each error before you add them up, in place of their size or sum."),
+            (10 / 3, "Square each error, then add. Do not use absolute values, or square the sum."),
             ((5**0.5 + 5) / 3, "This is the distance. Take its square."),
             ([5, 0, 25], "This is one loss per label. Take their mean."),
         ],
@@ -39,14 +39,14 @@ def aggregate(answer: Answer) -> None:
     def expert(frames: Tensor) -> Tensor:
         return frames[:, :1] - frames[:, 2:]
 
-    old, met = [[1, 0, -3]], [[2, 1, 5], [-1, 2, -2]]
+    old, visited = [[1, 0, -3]], [[2, 1, 5], [-1, 2, -2]]
     later = [[-1, 2, -2], [6, 0, 0]]
     trial = Trial(
         answer,
         frames=floats(old),
         labels=floats([[4]]),
         steps=DictTensor(
-            {"frame": floats(met), "action": floats([[7], [-8]]), "_frame": floats(later)}
+            {"frame": floats(visited), "action": floats([[7], [-8]]), "_frame": floats(later)}
         ),
         expert=expert,
     )
@@ -56,14 +56,14 @@ def aggregate(answer: Answer) -> None:
 
     trial.result = frames
     trial.expect(
-        old + met,
+        old + visited,
         [
             (
-                met,
+                visited,
                 "The old data is gone, so the learner would forget it. Keep it, and add the new.",
             ),
             (old, "Nothing is added. `torch.cat` returns a new tensor: return that one."),
-            (met + old, "The new frames come first. Put them after the old."),
+            (visited + old, "The new frames come first. Put them after the old."),
             (old + later, 'These are the frames after the steps. Actions were chosen in "frame".'),
             ([[4], [-3], [1]], "The pair is the wrong way round. Return the frames first."),
         ],
@@ -93,8 +93,8 @@ def preference_loss(answer: Answer) -> None:
     two, three = log(2), log(3)
     trial = Trial(
         answer,
-        reward_a=floats([[3 * three, -three], [1, -1], [two - 1, two]], learned=True),
-        reward_b=floats([[2, -2], [0, 2 * two], [-1, -2 * two]], learned=True),
+        reward_a=floats([[3 * three, -three], [1, -1], [two - 1, two]], requires_grad=True),
+        reward_b=floats([[2, -2], [0, 2 * two], [-1, -2 * two]], requires_grad=True),
         a_preferred=floats([1, 0, 0.5]),
     )
     decided, tie = -log(9 / 10 * 4 / 5), -log(4 / 17)
@@ -125,16 +125,17 @@ def preference_loss(answer: Answer) -> None:
         if not matches(sign * trial.gradient(name), slopes):
             raise CheckFailed("The loss is right, but its gradient is not. Detach nothing.")
 
-    sure = Trial(
+    confident = Trial(
         answer,
         reward_a=floats([[200], [0]]),
         reward_b=floats([[0], [200]]),
         a_preferred=floats([0, 1]),
     )
-    if not matches(sure.result, 200):
+    if not matches(confident.result, 200):
         raise CheckFailed(
-            f"When the model is sure and wrong, with a lead of 200, the loss is {sure.result:.4g} "
-            "in place of 200. The sigmoid has rounded to 0 or 1: use `logsigmoid`."
+            f"When the model is sure and wrong, with a lead of 200, the loss is "
+            f"{confident.result:.4g} in place of 200. The sigmoid has rounded to 0 or 1: use "
+            "`logsigmoid`."
         )
 
 

@@ -15,15 +15,15 @@ from typing import Any
 
 from ..checks import EXERCISES
 from .errors import InputError
-from .installation import module_paths
+from .installed_paths import module_paths
 
 Check = Callable[[Any], object]
 
-_NO_FILE = "<private checks>"  # no traceback can quote the lines of a file with such a name
+_PSEUDO_FILENAME = "<private checks>"  # keeps tracebacks from quoting the checks' source
 _EXERCISE = re.compile(r"[^\W_][\w-]*\.[^\W\d]\w*")
 _EXAMPLE = 'CHECKS = {"lab1.entropy": check_entropy}'
-_LISTING = {"glob", "iglob", "iterdir", "listdir", "rglob", "scandir", "walk"}
-_DATA_FILES = (
+_LISTING_FUNCTIONS = {"glob", "iglob", "iterdir", "listdir", "rglob", "scandir", "walk"}
+_DATA_FILES_ADVICE = (
     "In the sandbox, a check reads only the files and folders beside it whose names it spells "
     'out. Put its data in a folder, and write Path(__file__).parent / "cases".'
 )
@@ -31,7 +31,7 @@ _DATA_FILES = (
 
 @dataclass(frozen=True)
 class PrivateChecks:
-    """The file as it was when the grading began. Workers get its bytecode, and never its text."""
+    """A snapshot of the teacher's file. Workers get its bytecode, and never its source."""
 
     path: Path
     bytecode: bytes
@@ -39,7 +39,7 @@ class PrivateChecks:
     # What a sandbox must let the checks read:
     modules: tuple[Path, ...] = ()
     data: tuple[Path, ...] = ()
-    has_unnamed_data: bool = False
+    has_unnamed_data: bool = False  # whether it uses `__file__` but names no data to expose
 
     def load(self) -> dict[str, Check]:
         module = sys.modules["_private_checks"] = ModuleType("_private_checks")
@@ -49,11 +49,11 @@ class PrivateChecks:
         return checks
 
     def explain_failure(self, error: str) -> str:
-        return f"{self.path} cannot run beside the answers: {error}. {_DATA_FILES}"
+        return f"{self.path} cannot run while grading: {error}. {_DATA_FILES_ADVICE}"
 
 
 def read_checks(path: Path) -> PrivateChecks:
-    """The file, once it has been seen to load."""
+    """Compile and validate the teacher's file, and find the modules and data that it needs."""
     try:
         source = path.read_bytes()
     except OSError as error:
@@ -61,12 +61,12 @@ def read_checks(path: Path) -> PrivateChecks:
     imported_before = set(sys.modules)
     try:
         # Under `python -O`, every `assert` would be dropped and every answer right.
-        code = compile(source, _NO_FILE, "exec", optimize=0)
+        code = compile(source, _PSEUDO_FILENAME, "exec", optimize=0)
         private = PrivateChecks(path.resolve(), marshal.dumps(code))
         checks = private.load()
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        where = [f", line {frame.lineno}" for frame in frames if frame.filename == _NO_FILE]
+        where = [f", line {frame.lineno}" for frame in frames if frame.filename == _PSEUDO_FILENAME]
         raise InputError(
             f"{path}{''.join(where[-1:])}: {type(error).__name__}: {error}. "
             "Correct it, so that Python can run the file."
@@ -81,7 +81,7 @@ def read_checks(path: Path) -> PrivateChecks:
     names = {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}
     data = sorted(set(_data_files(nodes, private.path))) if "__file__" in names else []
     # A check that lists a hidden folder would find no cases, and pass every answer.
-    is_named = any(map(Path.is_dir, data)) if names & _LISTING else bool(data)
+    is_named = any(map(Path.is_dir, data)) if names & _LISTING_FUNCTIONS else bool(data)
     return replace(
         private,
         exercises=tuple(checks),
@@ -101,7 +101,7 @@ def _imports(nodes: list[ast.AST]) -> Iterator[str]:
 
 
 def _data_files(nodes: list[ast.AST], checks: Path) -> Iterator[Path]:
-    """The files and folders beside `checks` whose names it spells out."""
+    """The files and folders next to `checks` whose names appear in it as string literals."""
     for node in nodes:
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
             name = node.value.lstrip("/")  # as in f"{folder}/cases.json"
@@ -117,7 +117,7 @@ def _problem(name: object, check: Check) -> str:
             f"that students write: {_EXAMPLE}"
         )
     if name in EXERCISES:
-        return "is an exercise of the course, whose check stays. Give yours another name"
+        return "is an exercise of the course, whose check cannot be replaced. Rename yours"
     try:
         inspect.signature(check).bind("answer")
     except (TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""Reads a CSV file, and gives it back with some cells changed and all others as they were."""
+"""Reads a CSV file, and writes it back with only the chosen cells changed."""
 
 import codecs
 import csv
@@ -10,8 +10,8 @@ from pathlib import Path
 
 from .errors import InputError
 
-RESAVE = 'Give the file as it was exported, or save it as "CSV UTF-8".'
-_KEEP_BYTES = "surrogateescape"  # what is not UTF-8, as in Excel's plain CSV, is written back as is
+RESAVE_ADVICE = 'Give the file as it was exported, or save it as "CSV UTF-8".'
+_KEEP_BYTES = "surrogateescape"  # preserves bytes that are not UTF-8, as in Excel's plain CSV
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,12 @@ class Table:
         return [heading.strip() for heading in self.rows[0]]
 
     def column(self, heading: str) -> int | None:
-        """The place of a heading, in whatever case it is written."""
-        found = [n for n, each in enumerate(self.headings) if plain(each) == plain(heading)]
+        """The index of the column with this heading, ignoring case, or None."""
+        found = [
+            n
+            for n, each in enumerate(self.headings)
+            if normalize_text(each) == normalize_text(heading)
+        ]
         if len(found) > 1:
             raise InputError(f"{self.path} has two columns {heading!r}. Delete or rename one.")
         return found[0] if found else None
@@ -36,11 +40,11 @@ class Table:
         cells = self.rows[row]
         return cells[column].strip() if column is not None and column < len(cells) else ""
 
-    def under(self, heading: str, row: int) -> str:
+    def cell_under(self, heading: str, row: int) -> str:
         return self.cell(row, self.column(heading))
 
-    def changed(self, column: int, values: Mapping[int, str]) -> bytes:
-        """The file with these values, by row, in one column."""
+    def with_values(self, column: int, values: Mapping[int, str]) -> bytes:
+        """The file's bytes, with `values`, keyed by row index, written into `column`."""
         rows = [list(row) for row in self.rows]
         for row, value in values.items():
             rows[row] += [""] * (column + 1 - len(rows[row]))
@@ -56,20 +60,20 @@ def read_table(path: Path) -> Table:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give a CSV file.") from None
     text = content.decode("utf-8-sig", _KEEP_BYTES)
-    first = re.search("[,;\t:]", text)  # Moodle offers all four, and no first heading holds one
+    first = re.search("[,;\t:]", text)  # Moodle's four separators. No first heading has one
     if first is None or "\0" in text:
-        raise InputError(f"{path} is no CSV file: it begins with {text[:20]!r}. {RESAVE}")
+        raise InputError(f"{path} is not a CSV file: it begins with {text[:20]!r}. {RESAVE_ADVICE}")
     csv.field_size_limit(max(len(text), csv.field_size_limit()))  # a worksheet may hold essays
     rows: list[list[str]] = []
     try:
         for row in csv.reader(io.StringIO(text, newline=""), delimiter=first[0], strict=True):
             rows.append(row)
     except csv.Error as error:
-        raise InputError(f"{path}, row {len(rows) + 1}: {error}. {RESAVE}") from None
+        raise InputError(f"{path}, row {len(rows) + 1}: {error}. {RESAVE_ADVICE}") from None
     encoding = "utf-8-sig" if content.startswith(codecs.BOM_UTF8) else "utf-8"
     return Table(path, rows, first[0], encoding)
 
 
-def plain(text: str) -> str:
+def normalize_text(text: str) -> str:
     """`text` in lower case and with single spaces, for comparing."""
     return " ".join(text.casefold().split())

@@ -1,4 +1,4 @@
-"""Lists the files that Python and the installed packages need, and none of the user's own."""
+"""Lists the files that Python and the installed packages need, and none of the user's files."""
 
 import importlib.util
 import os
@@ -21,8 +21,9 @@ _SYSTEM = (
 def installed_paths() -> list[Path]:
     """The system's programs and libraries, the interpreter, and the packages.
 
-    Of an environment only the libraries are listed, since `python -m venv .` makes one of a folder
-    with other files in it. Of a checkout or a PYTHONPATH, only the packages that are in use.
+    Only the library folders of a virtual environment are listed, because `python -m venv .` can
+    create one in a folder that holds other files. From a checkout or a PYTHONPATH entry, only the
+    packages that are in use are listed.
     """
     paths = [*map(Path, _SYSTEM), Path(sys.executable), Path(sysconfig.get_path("stdlib"))]
     for prefix in {sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix}:
@@ -41,7 +42,7 @@ def module_paths(names: Iterable[str]) -> Iterator[Path]:
     for name in names:
         top, *below = name.split(".")
         packages.add(top)
-        if top == "batchers" and below:  # in a checkout, two of its parts lie beside it
+        if top == "batchers" and below:  # in a checkout, agents/ and tutorials/ are outside it
             packages.add(f"{top}.{below[0]}")
     for name in packages - {"__main__", "__mp_main__"}:
         try:
@@ -51,7 +52,7 @@ def module_paths(names: Iterable[str]) -> Iterator[Path]:
         if spec is None:
             continue
         if spec.has_location and spec.origin:
-            # A package's `__path__` may hold more than its folder: ours holds the whole checkout.
+            # A package's `__path__` may hold more than its folder: ours includes the checkout.
             file = Path(spec.origin).absolute()
             yield file if spec.submodule_search_locations is None else file.parent
         else:
@@ -60,8 +61,8 @@ def module_paths(names: Iterable[str]) -> Iterator[Path]:
 
 def _is_site_packages(folder: Path) -> bool:
     """Whether pip installs here, as in a user's site-packages or after `pip install --target`."""
-    holds_own_files = any(
-        own.resolve().is_relative_to(folder.resolve())
-        for own in (Path(os.path.expanduser("~")), Path.cwd())
+    contains_user_files = any(
+        user_folder.resolve().is_relative_to(folder.resolve())
+        for user_folder in (Path(os.path.expanduser("~")), Path.cwd())
     )
-    return not holds_own_files and any(folder.glob("*.dist-info"))
+    return not contains_user_files and any(folder.glob("*.dist-info"))
