@@ -70,7 +70,7 @@ class AttentionAgent(Agent):
         self, state: DictTensor, observation: DictTensor, agent_info: DictTensor
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         frames, empty = state["frames"].roll(1, 1), state["empty"].roll(1, 1)
-        frames[:, 0], empty[:, 0] = observation["frame"], False  # in place of the oldest
+        frames[:, 0], empty[:, 0] = observation["frame"], False  # replaces the oldest frame
         tokens = self.embed(frames)  # [n, window, width]
         newest = tokens[:, :1]
         recalled, _ = self.attention(newest, tokens, tokens, key_padding_mask=empty)
@@ -87,20 +87,20 @@ class AttentionAgent(Agent):
         empty = nn.functional.pad(state["empty"].flip(1), (0, frames.shape[1] - self.window))
         tokens, time = self.embed(frames), torch.arange(frames.shape[1])
         age = time[self.window :, None] - time  # [L, window + L]
-        newest, unseen = tokens[:, self.window :], (age < 0) | (age >= self.window)
-        recalled, _ = self.attention(newest, tokens, tokens, empty, attn_mask=unseen)
+        newest, outside_window = tokens[:, self.window :], (age < 0) | (age >= self.window)
+        recalled, _ = self.attention(newest, tokens, tokens, empty, attn_mask=outside_window)
         hidden = self.body(torch.cat([newest, recalled], -1))
         return {"logits": self.actor(hidden), "value": self.critic(hidden).squeeze(-1)}
 
 
 def main(seed: int = 0, updates: int = 300, window: int = 12, n_workers: int = 2) -> None:
-    """Train A2C to recall colours, and print its share of right answers. Guessing gets 0.25.
+    """Train A2C to recall colours, and print its accuracy. Guessing gets 0.25.
 
     Args:
-        seed: decides the whole run.
+        seed: the random seed of the whole run.
         updates: gradient steps, each on 5 steps of 64 environments.
-        window: how many frames the agent keeps. 12 hold a whole episode, and 1 is no memory.
-        n_workers: processes that play. 0 plays in this one, for a debugger.
+        window: how many frames the agent keeps. 12 covers an episode, and 1 gives no memory.
+        n_workers: rollout worker processes. 0 collects in this process, for debugging.
     """
     torch.manual_seed(seed)
     torch.set_num_threads(1)
@@ -109,7 +109,7 @@ def main(seed: int = 0, updates: int = 300, window: int = 12, n_workers: int = 2
     returns = []
 
     # A segment is shorter than an episode, so most answers lie in an earlier batch. The window
-    # brings them along: each row stores the state that it began with, and replay starts from it.
+    # carries them over: each row stores its initial agent state, and replay starts from it.
     with SegmentBatcher(
         agent, Recall, n_envs=64, n_timesteps=5, n_workers=n_workers, seed=seed
     ) as batcher:

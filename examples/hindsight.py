@@ -61,8 +61,8 @@ class GoalAgent(Agent):
         return {"action": epsilon_greedy(q, agent_info["epsilon"])}, state
 
 
-def in_hindsight(episodes: TemporalDictTensor) -> TemporalDictTensor:
-    """The same steps, each as if its goal had been bits that its episode went on to reach."""
+def relabel_goals(episodes: TemporalDictTensor) -> TemporalDictTensor:
+    """Replace each step's goal with bits reached later in its episode: the "future" strategy."""
     bits = episodes["_frame/bits"]  # [B, T, n_bits], after each step
     now = torch.arange(episodes.n_timesteps())
     steps_left = (episodes.lengths[:, None] - now).clamp(min=0)  # [B, T], 0 in the padding
@@ -73,22 +73,22 @@ def in_hindsight(episodes: TemporalDictTensor) -> TemporalDictTensor:
     return episodes | outcome | {"frame/goal": goal, "_frame/goal": goal}
 
 
-def success(episodes: TemporalDictTensor) -> float:
-    """The share of episodes that ended at their goal, and not at the time limit."""
+def success_rate(episodes: TemporalDictTensor) -> float:
+    """The fraction of episodes that ended at their goal, and not at the time limit."""
     return episodes.last_step()["_terminated"].float().mean().item()
 
 
 def main(
     seed: int = 0, updates: int = 50, n_bits: int = 16, relabel: bool = True, n_workers: int = 2
 ) -> None:
-    """Train DQN to flip bits, and print the share of new goals that it reaches.
+    """Train DQN to flip bits, and print the fraction of new goals that it reaches.
 
     Args:
-        seed: decides the whole run.
+        seed: the random seed of the whole run.
         updates: rounds of 32 episodes and 20 gradient steps.
         n_bits: there are 2^n_bits goals, and an episode has n_bits steps at most.
         relabel: also learn from each episode with the goals that it did reach.
-        n_workers: processes that play. 0 plays in this one, for a debugger.
+        n_workers: rollout worker processes. 0 collects in this process, for debugging.
     """
     torch.manual_seed(seed)
     torch.set_num_threads(1)
@@ -109,7 +109,7 @@ def main(
             episodes = play(32, epsilon=0.2)
             buffer.add(one_step.push(episodes))
             if relabel:
-                buffer.add(one_step.push(in_hindsight(episodes)))
+                buffer.add(one_step.push(relabel_goals(episodes)))
 
             target = copy.deepcopy(agent).requires_grad_(False)
             for _ in range(20):
@@ -123,10 +123,10 @@ def main(
                 optimizer.step()
             batcher.update(agent.state_dict())
             if update % 5 == 0:
-                print(f"update {update:4}  goals reached {success(episodes):.2f}")
+                print(f"update {update:4}  goals reached {success_rate(episodes):.2f}")
 
         episodes = play(500, epsilon=0.0)
-    print(f"share of 500 new goals reached: {success(episodes):.3f}")
+    print(f"share of 500 new goals reached: {success_rate(episodes):.3f}")
 
 
 if __name__ == "__main__":

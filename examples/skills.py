@@ -17,11 +17,11 @@ from batchers.distributions import Categorical, Gaussian
 from batchers.losses import masked_mean, policy_gradient_loss, value_loss
 from batchers.returns import gae
 
-STD = 0.5  # of the actions. It is fixed, where DIAYN rewards the policy's entropy
+STD = 0.5  # the actions' standard deviation. It is fixed, whereas DIAYN has an entropy bonus
 
 
 class Plane(gym.Env[np.ndarray, np.ndarray]):
-    """A point that starts in the middle of a square. An action is its velocity. No reward comes."""
+    """A point that starts in the middle of a square. An action is its velocity. Rewards are 0."""
 
     def __init__(self) -> None:
         self.observation_space = gym.spaces.Box(-1, 1, (2,))
@@ -65,7 +65,7 @@ class SkillAgent(Agent):
 
 
 def log_q(discriminator: nn.Module, episodes: TemporalDictTensor) -> Tensor:
-    """log q(skill | position) after each step, `[B, T]`: how well the position shows the skill."""
+    """log q(skill | position) after each step, `[B, T]`, where q is the discriminator."""
     skill = episodes.info["agent_info/skill"][:, None].expand(-1, episodes.n_timesteps())
     return Categorical(logits=discriminator(episodes["_frame"])).log_prob(skill)
 
@@ -77,19 +77,19 @@ def main(
     learned_reward: bool = True,
     n_workers: int = 2,
 ) -> None:
-    """Train skills by A2C, and print how often an episode's last position tells its skill.
+    """Train skills by A2C, and print the discriminator's accuracy on the final positions.
 
     Args:
-        seed: decides the whole run.
+        seed: the random seed of the whole run.
         updates: gradient steps, each on 4 episodes per skill.
         n_skills: how many skills to learn.
         learned_reward: without it, the policy gets the environment's reward, which is zero.
-        n_workers: processes that play. 0 plays in this one, for a debugger.
+        n_workers: rollout worker processes. 0 collects in this process, for debugging.
     """
     torch.manual_seed(seed)
     torch.set_num_threads(1)
     agent = SkillAgent(n_skills)
-    discriminator = mlp(2, n_skills)  # no part of the agent, so the workers never get it
+    discriminator = mlp(2, n_skills)  # not part of the agent, so the workers never get it
     optimizer = torch.optim.Adam([*agent.parameters(), *discriminator.parameters()], lr=5e-3)
 
     with EpisodeBatcher(
@@ -121,8 +121,8 @@ def main(
     for skill in range(n_skills):
         x, y = ends[skills == skill].mean(0)
         print(f"skill {skill} ends near ({x:+.2f}, {y:+.2f})")
-    told = (discriminator(ends).argmax(-1) == skills).float().mean()
-    print(f"share of {len(skills)} new episodes whose end tells their skill: {told:.3f}")
+    accuracy = (discriminator(ends).argmax(-1) == skills).float().mean()
+    print(f"share of {len(skills)} new episodes whose end tells their skill: {accuracy:.3f}")
 
 
 if __name__ == "__main__":
