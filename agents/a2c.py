@@ -1,6 +1,6 @@
 """Advantage actor-critic (Mnih et al., 2016) with generalised advantage estimation.
 
-One gradient step per batch of segments, on
+It takes one gradient step per rollout, on the loss
 
     L = -mean(A log π(a|s)) + vf_coef mean((V(s) - (A + V(s)))²) - ent_coef mean(H(π))
 
@@ -39,40 +39,40 @@ __all__ = ["Config", "Learner", "train"]
 
 @dataclass(kw_only=True)
 class Config(TrainingConfig):
-    """Advantage actor-critic with GAE, on segments of episodes."""
+    """Advantage actor-critic with GAE, on rollouts of a fixed length."""
 
     algorithm = "a2c"
     takes_agent = takes_critic_keys = takes_ranks = True
     n_envs: int = 32
-    """Environments played side by side."""
+    """The number of parallel environments."""
     n_timesteps: int = 16
-    """Steps per environment between two updates, and how far gradients reach back in time."""
+    """Steps per environment in a rollout. Backpropagation through time is truncated to this."""
     gamma: float = 0.99
-    """The discount."""
+    """The discount factor."""
     gae_lambda: float = 1.0
-    """0 trusts the critic after one step; 1 uses the rewards to the segment's end."""
+    """GAE's lambda: 0 bootstraps after one step, and 1 only at the end of the rollout."""
     learning_rate: float = 3e-3
-    """Adam's step size."""
+    """Adam's learning rate."""
     anneal: Literal["nothing", "learning_rate"] = "learning_rate"
-    """What falls linearly to 0 over the run."""
+    """Which hyperparameters decay linearly to 0 over the run."""
     reward_scale: float = 0.05
-    """Multiplies rewards, except in logs. A critic learns best when values stay under 10."""
+    """Scales the rewards, except in logs. The critic learns best when values stay below 10."""
     ent_coef: float = 0.0
-    """The weight of the entropy bonus."""
+    """The coefficient of the entropy bonus."""
     vf_coef: float = 0.5
-    """The weight of the critic's loss."""
+    """The coefficient of the value loss."""
     max_grad_norm: float = 0.5
     """Gradient clipping: a gradient whose norm exceeds this is scaled down to it."""
     normalize_advantage: bool = False
-    """Give each batch's advantages mean 0 and deviation 1."""
+    """Normalise the advantages of each batch to mean 0 and standard deviation 1."""
     hidden_size: int = 64
-    """The width of the policy's and the critic's two layers."""
+    """The width of the two hidden layers of the policy and of the critic."""
     log_std_init: float = 0.0
-    """For a Box, the logarithm of the policy's first deviation, in half-widths of the Box."""
+    """The initial log standard deviation of Box actions, in units of half the Box's width."""
     recurrent: bool = False
-    """Give the agent a memory."""
+    """Use a recurrent network, whose hidden state carries information between steps."""
     cell: Literal["gru", "lstm"] = "gru"
-    """The kind of memory, with --recurrent."""
+    """The type of recurrent layer, with --recurrent."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,7 +84,7 @@ class Config(TrainingConfig):
 
 
 def losses(agent: ActorCritic, batch: TemporalDictTensor, config: Config) -> dict[str, Tensor]:
-    """The three terms of the loss, before their weights, and how well the critic fits."""
+    """The three unweighted terms of the loss, and the critic's explained variance."""
     out, mask = replay(agent, batch, bootstrap=True), batch.mask()
     reward = config.reward_scale * config.rewards(batch)
     advantage = gae(
@@ -108,8 +108,9 @@ class Learner(BaseLearner):
         self.config, self.task = config, task
         self.agent, self.actor_critic = build_actor_critic(config, task)
         self.actor = self.actor_critic.for_acting()
-        # With momentum, the policy overshoots the critic and oscillates. Without amsgrad, steps
-        # stay large after the gradients have died down, and a solved task is lost again.
+        # With momentum, the policy overshoots the critic and oscillates. Without amsgrad, the
+        # updates stay large after the gradients have become small, and the policy unlearns a task
+        # that it had solved.
         self.optimizer = torch.optim.Adam(
             self.agent.parameters(), config.learning_rate, (0.0, 0.99), amsgrad=True, fused=True
         )

@@ -1,4 +1,4 @@
-"""The algorithms by name, and runs that start from a file: an edited config, or a checkpoint."""
+"""Looks up algorithms by name, loads a stored config, and resumes a run."""
 
 import dataclasses
 from pathlib import Path
@@ -13,7 +13,7 @@ ALGORITHMS: dict[str, Any] = {name: algorithm_module(name) for name in BUILT_IN}
 
 
 def load_config(path: Folder, *, trust: bool = False, **parts: Any) -> TrainingConfig:
-    """The `Config` in a `config.json`, or in that of a run folder, for starting a new run.
+    """Load the `Config` from a `config.json` or a run folder, to start a new run with it.
 
     `trust` and `parts` are as for `load_agent`.
     """
@@ -40,15 +40,16 @@ def resume(
     trust: bool = False,
     **parts: Any,
 ) -> Path:
-    """Go on with a run from its last checkpoint, as if it had never stopped. Returns its folder.
+    """Resume a run from its last checkpoint, as if it had never stopped. Returns its folder.
 
     Args:
         folder: a run that was stopped or killed, or one to train for longer.
-        steps: the new total, over which the schedules are then stretched. By default, the old one.
+        steps: the new total number of steps, over which the schedules are then stretched. The
+            default is the run's previous total.
         progress: as for `train`.
-        on_log: likewise.
+        on_log: as for `train`.
         trust: as for `load_agent`.
-        parts: likewise, and `train_wrappers`.
+        parts: as for `load_agent`. `train_wrappers` can be replaced too.
     """
     algorithm = read_config(folder)["algorithm"]
     config = load_config(folder, trust=trust, **parts)

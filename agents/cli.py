@@ -28,7 +28,7 @@ from .runs.distributed import is_first_rank
 from .runs.folder import default_folders
 from .runs.periodic_evaluation import EvaluationError
 from .settings.flags import Keywords
-from .settings.names import algorithm_module, is_users_frame
+from .settings.names import algorithm_module, is_user_frame
 from .settings.presets import preset_for
 from .tools.comparing import compare_runs
 from .tools.evaluation import evaluate
@@ -38,20 +38,20 @@ from .tools.video import record_video
 
 Trust = Annotated[
     FlagCreatePairsOff[bool],
-    tyro.conf.arg(help="Call whatever the run's settings name, and not only the usual classes."),
+    tyro.conf.arg(help="Allow the run's settings to call any code, not only known safe classes."),
 ]
 
 USAGE = f"""usage: batchers COMMAND ...
 
   train ALGORITHM ENV   train an agent, into a new run folder
-  train --config FILE   the same, with the settings of a config.json
+  train --config FILE   train with the settings of a config.json
   train ... --seeds 0 1 one run per seed, under one folder
-  resume DIR            go on with a run from its last checkpoint
-  eval DIR              score a run's checkpoint
+  resume DIR            resume a run from its last checkpoint
+  eval DIR              evaluate a run's checkpoint
   plot DIR...           draw learning curves, with a band across seeds
-  compare DIR...        final scores per setting, with an interval across seeds
+  compare DIR...        compare final scores, with a confidence interval across seeds
   export DIR            write a run's greedy policy as an ONNX file
-  video DIR             film a run's checkpoint as a GIF
+  video DIR             record a GIF of a run's checkpoint
 
 The algorithms are {", ".join(ALGORITHMS)}. ALGORITHM may also be a module
 of your own. Some environments have a preset of tuned settings, which flags override
@@ -59,37 +59,37 @@ and --no-preset leaves out. --trust lets a --config file name any code.
 Add --help to a command for its flags. To begin: batchers train a2c CartPole-v1"""
 
 
-def train(words: list[str]) -> None:
-    """Train with the settings of the flags, over those of a file or a preset."""
+def train(arguments: list[str]) -> None:
+    """Train an agent. Flags override the settings of a config file or a preset."""
     parser = argparse.ArgumentParser("batchers train", add_help=False, allow_abbrev=False)
     parser.add_argument("--config", type=Path)
     parser.add_argument("--no-preset", action="store_true")
     parser.add_argument("--trust", action="store_true")
     parser.add_argument("--seeds", type=int, nargs="+")
-    own, words = parser.parse_known_args(words)
-    name = words.pop(0) if words and not words[0].startswith("-") else ""
-    if own.config:
-        config = load_config(own.config, trust=own.trust)
+    options, arguments = parser.parse_known_args(arguments)
+    name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else ""
+    if options.config:
+        config = load_config(options.config, trust=options.trust)
         if name not in ("", config.to_dict()["algorithm"]):
             raise ValueError(
-                f'{own.config} is for {config.to_dict()["algorithm"]}, not "{name}". Leave the '
+                f'{options.config} is for {config.to_dict()["algorithm"]}, not "{name}". Leave the '
                 "name out: batchers train --config FILE"
             )
         name = config.to_dict()["algorithm"]
-        config = _parse(name, words, config)
+        config = _parse(name, arguments, config)
     elif not name:
         return print(USAGE)
     else:
-        config = _parse(name, words, tyro.MISSING_NONPROP)
-        if not own.no_preset:
-            config = _with_preset(config, words)
-    for each in _per_seed(config, own.seeds, words) if own.seeds else [config]:
-        _follow(functools.partial(algorithm_module(name).train, each), each.steps)
+        config = _parse(name, arguments, tyro.MISSING_NONPROP)
+        if not options.no_preset:
+            config = _with_preset(config, arguments)
+    for each in _per_seed(config, options.seeds, arguments) if options.seeds else [config]:
+        _train_with_progress_bar(functools.partial(algorithm_module(name).train, each), each.steps)
 
 
-def _with_preset(config: TrainingConfig, words: list[str]) -> TrainingConfig:
-    """`config`, with the preset's value for each setting that no flag among `words` gave."""
-    flags = {word[2:].partition("=")[0].replace("-", "_") for word in words if word[:2] == "--"}
+def _with_preset(config: TrainingConfig, arguments: list[str]) -> TrainingConfig:
+    """`config`, with the preset's value for each setting that no flag among `arguments` gave."""
+    flags = {arg[2:].partition("=")[0].replace("-", "_") for arg in arguments if arg[:2] == "--"}
     given = {k: v for k, v in vars(config).items() if {k, f"no_{k}"} & flags}
     tuned = config.tuned(config.env, **given)
     if tuned.preset and is_first_rank():
@@ -99,9 +99,11 @@ def _with_preset(config: TrainingConfig, words: list[str]) -> TrainingConfig:
     return tuned
 
 
-def _per_seed(config: TrainingConfig, seeds: list[int], words: list[str]) -> list[TrainingConfig]:
-    """A run for each seed, all under one folder."""
-    if len(set(seeds)) < len(seeds) or any(word.partition("=")[0] == "--seed" for word in words):
+def _per_seed(
+    config: TrainingConfig, seeds: list[int], arguments: list[str]
+) -> list[TrainingConfig]:
+    """One config for each seed, with run folders under a common parent."""
+    if len(set(seeds)) < len(seeds) or any(arg.partition("=")[0] == "--seed" for arg in arguments):
         raise ValueError(f"--seeds is {seeds}. Give each seed once, and leave --seed out.")
     unused = (
         f for f in default_folders("{algorithm}-{env}".format(**config.to_dict())) if not f.exists()
@@ -111,19 +113,23 @@ def _per_seed(config: TrainingConfig, seeds: list[int], words: list[str]) -> lis
 
 
 def resume(folder: Positional[Path], steps: int | None = None, trust: Trust = False) -> None:
-    """Go on with a run from its last checkpoint, as if it had never stopped.
+    """Resume a run from its last checkpoint, as if it had never stopped.
 
     Args:
         folder: A folder that `batchers train` made.
-        steps: The new total, over which schedules are stretched. By default, the run's own.
+        steps: The new total number of steps, over which the schedules are stretched. By default,
+            the run's previous total.
     """
     total = load_config(folder, trust=trust).steps if steps is None else steps
     done = saved_step(folder / "last.pt")
     if steps is None and done >= total:
         print(
-            f"The run has taken its {total:,} steps. To train on, give a larger total as --steps."
+            f"The run has taken its {total:,} steps. To train for longer, give a larger total as "
+            "--steps."
         )
-    _follow(functools.partial(algorithms.resume, folder, steps, trust=trust), total, done)
+    _train_with_progress_bar(
+        functools.partial(algorithms.resume, folder, steps, trust=trust), total, done
+    )
 
 
 def eval_(
@@ -137,14 +143,14 @@ def eval_(
     env: str | None = None,
     env_kwargs: Keywords = None,
 ) -> None:
-    """Score a run's checkpoint, with greedy actions.
+    """Evaluate a run's checkpoint, with greedy actions.
 
     Args:
         folder: A folder that `batchers train` made.
         episodes: How many episodes to play.
-        seed: Decides the episodes.
+        seed: The seed of the episodes.
         checkpoint: The last weights, or those that scored best during training.
-        n_workers: Processes that play. 0 plays in this one.
+        n_workers: The number of worker processes. 0 runs the episodes in this process.
         json: Print one JSON object: mean_return, std_return, min_return, max_return, mean_length,
             episodes, and success_rate if the environment gives is_success.
         env: An environment to play in place of the run's.
@@ -153,13 +159,13 @@ def eval_(
     result = evaluate(
         folder, episodes, seed, checkpoint, n_workers, trust=trust, env=env, env_kwargs=env_kwargs
     )
-    words = "{episodes} episodes: return {mean_return:.1f} +/- {std_return:.1f}"
-    words += " (from {min_return:.1f} to {max_return:.1f}), length {mean_length:.1f}"
-    words += ", success {success_rate:.0%}" * ("success_rate" in result)
-    words += ", against random opponents {return_against_random:.2f}" * (
+    template = "{episodes} episodes: return {mean_return:.1f} +/- {std_return:.1f}"
+    template += " (from {min_return:.1f} to {max_return:.1f}), length {mean_length:.1f}"
+    template += ", success {success_rate:.0%}" * ("success_rate" in result)
+    template += ", against random opponents {return_against_random:.2f}" * (
         "return_against_random" in result
     )
-    lines = [words.format(**result)]
+    lines = [template.format(**result)]
     lines += [f"  {k.partition('/')[2]}: {v:.2f}" for k, v in result.items() if "/" in k]
     print(json_module.dumps(result) if json else "\n".join(lines))
 
@@ -191,15 +197,15 @@ def video(
     env: str | None = None,
     env_kwargs: Keywords = None,
 ) -> None:
-    """Film a run's checkpoint, with greedy actions, as a GIF.
+    """Record a GIF of a run's checkpoint, with greedy actions.
 
     Args:
         folder: A folder that `batchers train` made.
         out: The file to write. By default video.gif in that folder.
         episodes: How many episodes to show, one after another.
-        seed: Decides the episodes.
+        seed: The seed of the episodes.
         checkpoint: The last weights, or those that scored best during training.
-        max_steps: Longer episodes are cut here.
+        max_steps: Episodes are truncated after this many steps.
         env: An environment to play in place of the run's.
         env_kwargs: Keyword arguments that update the run's, or replace them if --env is given.
     """
@@ -218,7 +224,7 @@ def video(
 
 
 def compare(folders: Positional[list[Path]], json: FlagCreatePairsOff[bool] = False) -> None:
-    """Final scores per setting: the interquartile mean over seeds, with a 95% bootstrap interval.
+    """Compare final scores: the interquartile mean over seeds, with a 95% bootstrap interval.
 
     Args:
         folders: Run folders, or folders that hold some.
@@ -256,9 +262,9 @@ def export(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status. Bad input gets a message, not a traceback."""
-    if arguments is None:  # the process is ours
-        # Torch and its exporter load millions of objects that stay. Looking through them for
-        # garbage, while they load and again at exit, would take seconds.
+    if arguments is None:  # running as the program, and not called from Python
+        # Torch and its exporter create millions of long-lived objects. The garbage collector would
+        # spend seconds scanning them, during the imports and again at exit.
         gc.set_threshold(50_000)
         atexit.register(gc.freeze)
     if os.getcwd() not in sys.path:  # for an id such as my_module:MyEnv-v0
@@ -266,7 +272,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         _run(*(sys.argv[1:] if arguments is None else arguments))
     except KeyboardInterrupt:
-        print("\nInterrupted. `batchers resume DIR` goes on with a run.", file=sys.stderr)
+        print("\nInterrupted. Use `batchers resume DIR` to resume a run.", file=sys.stderr)
         return 130
     except (
         ValueError,
@@ -284,21 +290,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _report(error: BaseException) -> None:
-    """Print our own refusals as a message, and a fault in the user's code with its traceback."""
+    """Print an error from batchers as a message, and one in the user's code with a traceback."""
     frames = list(traceback.walk_tb(error.__traceback__))
     causes = list(traceback.walk_tb(getattr(error.__cause__, "__traceback__", None)))
-    is_refusal = frames[-1][0].f_globals["__name__"].startswith("batchers.")
-    is_unexpected = isinstance(error, TypeError) and not is_refusal
-    suspects = causes if is_refusal else frames + causes
-    if is_unexpected or any(is_users_frame(frame) for frame, _ in suspects):
+    raised_by_batchers = frames[-1][0].f_globals["__name__"].startswith("batchers.")
+    is_unexpected = isinstance(error, TypeError) and not raised_by_batchers
+    suspects = causes if raised_by_batchers else frames + causes
+    if is_unexpected or any(is_user_frame(frame) for frame, _ in suspects):
         traceback.print_exception(error)
     else:
-        for frame, line in [each for each in frames if is_users_frame(each[0])][-1:]:
+        for frame, line in [each for each in frames if is_user_frame(each[0])][-1:]:
             print(f"In {frame.f_code.co_filename}, line {line}:", file=sys.stderr)
     print(f"error: {error}", file=sys.stderr)
 
 
-def _run(command: str = "", *words: str) -> None:
+def _run(command: str = "", *arguments: str) -> None:
     commands: dict[str, Callable[..., None]] = {
         "resume": resume, "eval": eval_, "plot": plot, "compare": compare, "video": video,
         "export": export,
@@ -306,28 +312,33 @@ def _run(command: str = "", *words: str) -> None:
     if command in ("", "-h", "--help"):
         print(USAGE)
     elif command == "train":
-        train(list(words))
+        train(list(arguments))
     elif command in commands:
-        tyro.cli(commands[command], prog=f"batchers {command}", args=words)
+        tyro.cli(commands[command], prog=f"batchers {command}", args=arguments)
     else:
         raise ValueError(
             f'There is no command "{command}". Choose among train, {", ".join(commands)}.'
         )
 
 
-def _parse(name: str, words: list[str], default: TrainingConfig) -> TrainingConfig:
+def _parse(name: str, arguments: list[str], default: TrainingConfig) -> TrainingConfig:
     return tyro.cli(
-        algorithm_module(name).Config, prog=f"batchers train {name}", args=words, default=default
+        algorithm_module(name).Config,
+        prog=f"batchers train {name}",
+        args=arguments,
+        default=default,
     )
 
 
-def _follow(training: Callable[[Progress], Path], total: int, done: int = 0) -> None:
+def _train_with_progress_bar(
+    training: Callable[[Progress], Path], total: int, done: int = 0
+) -> None:
     """Train with a progress bar, then draw the curve."""
     bar = None
 
     def progress(step: int, returns: dict[str, float]) -> None:
         nonlocal bar
-        if bar is None:  # not before the first step, so that an early error stands alone
+        if bar is None:  # created late, so that no empty bar precedes an early error
             bar = tqdm(
                 total=total, initial=min(done, total), unit="step", unit_scale=True,
                 mininterval=0.1 if sys.stderr.isatty() else 10,

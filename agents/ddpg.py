@@ -3,11 +3,11 @@
     y = R + Γ Q_target(s', μ_target(s'))
     L_Q = mean((Q(s, a) - y)²)          L_μ = -mean(Q(s, μ(s)))
 
-R is the discounted reward of n steps, and Γ is their discount, or 0 after a termination.
+R is the discounted sum of n rewards, and Γ is gamma^n, or 0 after a termination.
 
-The actors play the next batch while the learner trains, so their weights are one round of updates
-behind. Each round has `updates_per_step` updates for every step of the last batch: whichever side
-is faster waits, and the result does not depend on the machine's speed.
+The workers collect the next batch while the learner trains, so their weights are one round of
+updates behind. Each round takes `updates_per_step` gradient steps for every environment step of the
+previous batch. The faster side waits for the slower, so the result does not depend on the machine.
 """
 
 from dataclasses import dataclass
@@ -48,44 +48,44 @@ __all__ = ["Config", "Learner", "exploration_at", "train"]
 
 @dataclass(kw_only=True)
 class Config(TrainingConfig):
-    """Deep deterministic policy gradient, for a Box of floats with bounds."""
+    """Deep deterministic policy gradient, for continuous actions in a bounded Box."""
 
     algorithm = "ddpg"
     takes_critic_keys = True
     steps: int = 20_000
-    """Environment steps to train for. The last batch may go over."""
+    """The number of environment steps to train for. The last batch may exceed it."""
     eval_every: int = 2_000
-    """Steps between evaluations and checkpoints, or more if an evaluation is still running."""
+    """Steps between evaluations and checkpoints. No evaluation starts while one is running."""
     n_envs: int = 4
-    """Environments played side by side."""
+    """The number of parallel environments."""
     n_timesteps: int = 16
-    """Steps per environment before the actors get new weights."""
+    """Steps per environment that the workers collect before they get new weights."""
     gamma: float = 0.99
-    """The discount."""
+    """The discount factor."""
     n_steps: int = 3
-    """Rewards in a target, before it bootstraps."""
+    """The n of n-step returns: how many rewards the target sums before it bootstraps."""
     tau: float = 0.005
-    """The share of the way that the target networks follow at each update."""
+    """The Polyak averaging coefficient: how far the target networks move at each update."""
     learning_rate: float = 1e-3
-    """Adam's step size, for both networks."""
+    """Adam's learning rate, for both networks."""
     batch_size: int = 128
-    """Transitions per update."""
+    """Transitions per gradient step."""
     updates_per_step: float = 1.0
-    """Updates per environment step, once learning has started."""
+    """The update-to-data ratio: gradient steps per environment step, once learning starts."""
     learning_starts: int = 1000
-    """Environment steps, of uniformly random actions, before the first update."""
+    """Environment steps before the first update. Until then, actions are uniformly random."""
     buffer_size: int = 1_000_000
-    """Transitions that the replay buffer holds."""
+    """The capacity of the replay buffer, in transitions."""
     noise: Literal["gaussian", "ornstein-uhlenbeck"] = "gaussian"
-    """New at each step, or drifting (theta 0.15, dt 1) from zero at each episode's start."""
+    """The exploration noise. Ornstein-Uhlenbeck (theta 0.15, dt 1) starts each episode at 0."""
     sigma: float = 0.1
-    """The deviation of each step's noise, for actions from -1 to 1."""
+    """The standard deviation of each step's noise, for actions scaled to [-1, 1]."""
     final_sigma: float | None = None
-    """What sigma falls to, linearly. By default it stays as it is."""
+    """The value to which sigma decays linearly. By default, sigma is constant."""
     sigma_steps: int | None = None
-    """With --final-sigma, the steps that it takes to fall. By default, the whole run."""
+    """With --final-sigma, the steps over which sigma decays. By default, the whole run."""
     hidden_size: int = 256
-    """The width of each network's two layers."""
+    """The width of each network's two hidden layers."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -107,20 +107,20 @@ def exploration_at(step: int, config: Config) -> dict[str, float]:
 def critic_loss(
     critic: Critic, target_agent: DeterministicAgent, target_critic: Critic, sample: DictTensor
 ) -> Tensor:
-    """L_Q."""
+    """The critic's loss L_Q."""
     with torch.no_grad():
-        after = successor(sample)
-        y = td_target(sample, target_critic(after, target_agent.policy(after)))
+        next_obs = successor(sample)
+        y = td_target(sample, target_critic(next_obs, target_agent.policy(next_obs)))
     return value_loss(critic(sample, sample["unit_action"]), y)
 
 
 def policy_loss(agent: DeterministicAgent, critic: Critic, sample: DictTensor) -> Tensor:
-    """L_μ. Only the policy may learn from it, which `gradient_step` sees to."""
+    """The policy's loss L_μ. `gradient_step` keeps its gradient from changing the critic."""
     return deterministic_policy_loss(critic(sample, agent.policy(sample)))
 
 
 class Learner(BaseLearner):
-    """The agent and the critic, their targets and optimizers, and the replay buffer."""
+    """The agent and the critic, their target networks and optimizers, and the replay buffer."""
 
     critic_class: Any = Critic
 
@@ -145,13 +145,13 @@ class Learner(BaseLearner):
         return exploration_at(step, self.config)
 
     def store(self, batch: TemporalDictTensor) -> None:
-        """Put `batch` into the buffer, and into the statistics of the observations."""
+        """Add `batch` to the replay buffer, and update the observation normalisation."""
         transitions = self.n_step.push(self.task.for_learning(batch))
         self.buffer.add(self.task.to_store(transitions, "unit_action"))
         observe(batch, self.agent, self.critic, self.target_agent, self.target_critic)
 
     def learn(self, sample: DictTensor, number: int) -> dict[str, Tensor]:
-        """Take the run's update of this `number`, which counts from 0."""
+        """Take one gradient step on `sample`. `number` counts the run's updates from 0."""
         agent, critic = self.agent, self.critic
         terms = {"value_loss": critic_loss(critic, self.target_agent, self.target_critic, sample)}
         gradient_step(self.critic_optimizer, terms["value_loss"])

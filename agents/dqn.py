@@ -2,13 +2,13 @@
 
     y = R + Γ Q_target(s', argmax Q(s', ·))          L = mean(w (Q(s, a) - y)²)
 
-R is the discounted reward of n steps, and Γ is their discount, or 0 after a termination. The
-argmax is over legal actions. Without double Q-learning, the target network chooses too. The
-weight w undoes the bias of prioritized replay, and is 1 without it.
+R is the discounted sum of n rewards, and Γ is gamma^n, or 0 after a termination. The argmax is over
+legal actions. Without double Q-learning, the target network also selects the action. The importance
+weight w corrects the bias of prioritized replay, and is 1 with uniform replay.
 
-With `recurrent` it is R2D2 (Kapturowski et al., 2019). The buffer then holds rows of two segments,
-each with the state that it began from. That state is stale, so a burn-in warms it up first.
-Errors are taken after value rescaling.
+With `recurrent` it is R2D2 (Kapturowski et al., 2019). The buffer then holds sequences (rows) of
+two consecutive segments, each stored with its initial hidden state. That state is stale by the time
+it is replayed, so a burn-in refreshes it first. TD errors are computed after value rescaling.
 """
 
 from dataclasses import dataclass
@@ -64,59 +64,59 @@ class Config(TrainingConfig):
     algorithm = "dqn"
     takes_agent = True
     steps: int = 100_000
-    """Environment steps to train for. The last batch may go over."""
+    """The number of environment steps to train for. The last batch may exceed it."""
     eval_every: int = 10_000
-    """Steps between evaluations and checkpoints, or more if an evaluation is still running."""
+    """Steps between evaluations and checkpoints. No evaluation starts while one is running."""
     n_envs: int = 8
-    """Environments played side by side."""
+    """The number of parallel environments."""
     n_timesteps: int = 16
-    """Steps per environment before the workers get new weights."""
+    """Steps per environment that the workers collect before they get new weights."""
     gamma: float = 0.99
-    """The discount."""
+    """The discount factor."""
     n_steps: int = 3
-    """Rewards in a target, before it bootstraps."""
+    """The n of n-step returns: how many rewards the target sums before it bootstraps."""
     double: bool = True
-    """Choose the next action with the learning network, and value it with the target network."""
+    """Double Q-learning: the online network selects the next action, the target evaluates it."""
     loss: Literal["mse", "huber"] = "mse"
-    """With huber, an error beyond 1 counts by its size, not by its square."""
+    """The loss on the TD error. The Huber loss is linear, not quadratic, for errors above 1."""
     target_update_interval: int = 500
-    """Environment steps between two copies to the target network."""
+    """Environment steps between two updates of the target network."""
     learning_rate: float = 1e-3
-    """Adam's step size, which falls linearly to 0 over the run."""
+    """Adam's learning rate, which decays linearly to 0 over the run."""
     max_grad_norm: float = 10.0
     """Gradient clipping: a gradient whose norm exceeds this is scaled down to it."""
     batch_size: int = 128
-    """Transitions per update. With --recurrent, a row counts as --n-timesteps of them."""
+    """Transitions per gradient step. With --recurrent, a sequence counts as --n-timesteps."""
     updates_per_step: float = 0.125
-    """Updates per environment step, once learning has started."""
+    """The update-to-data ratio: gradient steps per environment step, once learning starts."""
     learning_starts: int = 1000
     """Environment steps before the first update."""
     buffer_size: int = 100_000
-    """Transitions that the replay buffer holds."""
+    """The capacity of the replay buffer, in transitions."""
     prioritized: bool = False
-    """Replay transitions with large errors more often."""
+    """Prioritized experience replay: sample transitions with large TD errors more often."""
     priority_alpha: float = 0.6
-    """With --prioritized, how much errors count: 0 is uniform."""
+    """With --prioritized, the exponent of the priorities. 0 samples uniformly."""
     priority_beta: float = 0.4
-    """With --prioritized, how much of its bias is undone at first. It rises to 1 over the run."""
+    """With --prioritized, the initial exponent of the importance weights. It is annealed to 1."""
     exploration_initial_eps: float = 1.0
-    """The probability of a random action at first."""
+    """The initial epsilon, which is the probability of a random action."""
     exploration_final_eps: float = 0.05
-    """That probability in the end."""
+    """The final epsilon."""
     exploration_fraction: float = 0.2
-    """The share of the run over which it falls."""
+    """The fraction of the run over which epsilon decays."""
     epsilon_ladder: bool = False
-    """In place of that schedule, each environment keeps an epsilon of its own, 0.4 to 0.0007."""
+    """Give each environment a constant epsilon, from 0.4 to 0.0007, instead of decaying it."""
     normalize_observation: bool = True
-    """Standardise numbers. Where all values are negative, that makes rare states look worst."""
+    """Standardise observations. If all Q-values are negative, rare states then look worst."""
     hidden_size: int = 128
-    """The width of the two layers. Images get convolutions and 512 units instead."""
+    """The width of the two hidden layers. Images get convolutions and 512 units instead."""
     recurrent: bool = False
-    """Give the agent a memory, and replay whole rows by priority."""
+    """Use a recurrent network with prioritized sequence replay (R2D2)."""
     cell: Literal["gru", "lstm"] = "gru"
-    """The kind of memory, with --recurrent."""
+    """The type of recurrent layer, with --recurrent."""
     burn_in: int | None = None
-    """With --recurrent, a row's steps that only warm the state up. By default, half a segment."""
+    """With --recurrent, the steps that only warm up the hidden state. Default: n_timesteps / 2."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -129,14 +129,14 @@ class Config(TrainingConfig):
         self.require("from 0 to 1", "exploration_fraction")
         self.require("at least 0", "burn_in")
         self.require_with("cell", "recurrent")
-        if not self.recurrent and self.agent is None:  # the user's agent may have a state
+        if not self.recurrent and self.agent is None:  # the user's agent may be recurrent
             self.require_with("burn_in", "recurrent")
             self.require_with("priority_alpha", "prioritized")
             self.require_with("priority_beta", "prioritized")
         if (self.burn_in or 0) > self.n_timesteps:
             raise ValueError(
-                f"burn_in is {self.burn_in}, more than the {self.n_timesteps} of n_timesteps, so "
-                "some steps would never be learned from. Lower it, or raise n_timesteps."
+                f"burn_in is {self.burn_in}, which is more than n_timesteps ({self.n_timesteps}), "
+                "so some steps would never be learned from. Lower it, or raise n_timesteps."
             )
 
 
@@ -144,13 +144,13 @@ def epsilon_at(step: int, config: Config) -> Tensor:
     """The epsilon of each environment, `[n_envs]`."""
     if config.epsilon_ladder:
         return epsilon_ladder(config.n_envs)
-    ends = config.exploration_initial_eps, config.exploration_final_eps
-    epsilon = linear_schedule(step, *ends, config.exploration_fraction * config.steps)
+    start_and_end = config.exploration_initial_eps, config.exploration_final_eps
+    epsilon = linear_schedule(step, *start_and_end, config.exploration_fraction * config.steps)
     return torch.full([config.n_envs], float(epsilon))
 
 
 def with_mask(agent: QAgent, steps: DictTensor) -> DictTensor:
-    """`steps` `[N]`, with the actions that are legal after them where `q_target` looks."""
+    """`steps` `[N]`, plus the next observation's action mask, where `q_target` reads it."""
     legal = agent.action_mask(steps.strip_prefix("_"))
     return steps if legal is None else steps | {"_action_mask": legal}
 
@@ -158,34 +158,36 @@ def with_mask(agent: QAgent, steps: DictTensor) -> DictTensor:
 def q_and_target(
     agent: QAgent, target: QAgent, sample: DictTensor, double: bool
 ) -> tuple[Tensor, Tensor]:
-    """Q(s, a) with its gradient, and y without; each `[N]`."""
+    """Q(s, a), which has a gradient, and its target y, which has none. Both are `[N]`."""
     with torch.no_grad():
-        after = successor(sample)
-        y = q_target(with_mask(agent, sample), target.q(after), agent.q(after) if double else None)
+        next_obs = successor(sample)
+        target_q = target.q(next_obs)
+        online_q = agent.q(next_obs) if double else None
+        y = q_target(with_mask(agent, sample), target_q, online_q)
     return agent.q(sample).gather(1, sample["action"][:, None] - agent.start).squeeze(1), y
 
 
 def n_step_returns(rows: TemporalDictTensor, next_value: Tensor, config: Config) -> Tensor:
     """R + Γ V(s') `[B, T]`, looking ahead as far as `n_steps`, the episode and the row allow."""
     ends = rows["_terminated"] | rows["_truncated"]
-    goes_on = rows.mask().roll(-1, 1) & ~ends
-    goes_on[:, -1] = False
-    reward, later = config.rewards(rows), next_value
-    for _ in range(config.n_steps):  # each round looks one step further
-        returns = reward + config.gamma * later
-        later = torch.where(goes_on, returns.roll(-1, 1), next_value)
+    continues = rows.mask().roll(-1, 1) & ~ends
+    continues[:, -1] = False
+    reward, bootstrap = config.rewards(rows), next_value
+    for _ in range(config.n_steps):  # each iteration looks one step further
+        returns = reward + config.gamma * bootstrap
+        bootstrap = torch.where(continues, returns.roll(-1, 1), next_value)
     return returns
 
 
 def q_and_target_of_rows(
     agent: QAgent, target: QAgent, rows: TemporalDictTensor, burn_in: int, config: Config
 ) -> tuple[Tensor, Tensor]:
-    """As `q_and_target`, for an agent with memory; each `[B, T]`."""
+    """Q(s, a) and its target y for the sequences of a recurrent agent. Both are `[B, T]`."""
     out, mask = replay(agent, rows, bootstrap=config.double, burn_in=burn_in), rows.mask()
     with torch.no_grad():
         next_q = replay(target, rows, bootstrap=True)["_q"][mask]
         steps = with_mask(agent, rows.valid_steps())
-        # Without a reward or a discount, the target is the value of the best legal action.
+        # With zero reward and no discounting, `q_target` gives the value of the best legal action.
         steps |= {"_reward": torch.zeros_like(steps["_reward"])}
         steps |= {"_discount": (~steps["_terminated"]).float()}
         best = q_target(steps, next_q, out["_q"][mask] if config.double else None)
@@ -195,22 +197,23 @@ def q_and_target_of_rows(
 
 
 def burn_in_of(config: Config) -> int:
-    """The steps at the start of a row that only warm the hidden state up."""
+    """The number of steps at the start of a sequence that only warm up the hidden state."""
     return config.n_timesteps // 2 if config.burn_in is None else config.burn_in
 
 
 def burn_in_of_players(segments: TemporalDictTensor, config: Config) -> Tensor:
-    """The same in a game, `[B]`, for the rows that begin with `segments`.
+    """The burn-in `[B]` in a multi-agent game, for the sequences that begin with `segments`.
 
-    A player makes only some of a game's steps. Its burn-in is shorter in proportion, and so never
-    reaches a row's second segment. At the start of an episode the state is exact, and needs none.
+    A player acts in only some of a game's steps. Its burn-in is shortened in proportion, so that it
+    never extends into the sequence's second segment. At the start of an episode the hidden state is
+    exact, and needs no burn-in.
     """
     n_moves = segments.lengths.clamp(max=config.n_timesteps)
     return burn_in_of(config) * n_moves // config.n_timesteps * ~segments["episode_start"][:, 0]
 
 
 class Learner(BaseLearner):
-    """The agent and its target, the optimizer, and the replay buffer."""
+    """The agent and its target network, the optimizer, and the replay buffer."""
 
     def __init__(self, config: Config, task: Task) -> None:
         self.config, self.task = config, task
@@ -226,7 +229,8 @@ class Learner(BaseLearner):
         self.buffer: Any
         if self.recurrent:
             self.overlap = Overlap()
-            # Each step is in two rows. A player's rows are shorter, so a game needs more of them.
+            # Sequences overlap, so each step is stored twice. A player's sequences are shorter, so
+            # a game needs more of them.
             n_rows = max(1, capacity // config.n_timesteps)
             min_steps = 2 * config.buffer_size if task.n_players else 0
             self.buffer = SequenceBuffer(n_rows, min_steps=min_steps, **settings)
@@ -240,22 +244,22 @@ class Learner(BaseLearner):
         return {"epsilon": epsilon_at(step, self.config).repeat_interleave(n_rows)}
 
     def store(self, batch: TemporalDictTensor) -> None:
-        """Put `batch` into the buffer, and into the statistics of the observations."""
+        """Add `batch` to the replay buffer, and update the observation normalisation."""
         task = self.task
         if not batch.n_elems():  # in a game, no move's outcome may be known yet
             return
         if self.recurrent:
             outcome = "_frame", "_reward", "_terminated", "_truncated"
-            kept = task.observed(batch, "action", "last_action", *outcome)
-            if task.n_players:  # a row gets the info of its first segment
-                kept.info["burn_in"] = burn_in_of_players(batch, self.config)
-            self.buffer.add(self.overlap.push(kept))
+            segments = task.observed(batch, "action", "last_action", *outcome)
+            if task.n_players:  # a sequence keeps the info of its first segment
+                segments.info["burn_in"] = burn_in_of_players(batch, self.config)
+            self.buffer.add(self.overlap.push(segments))
         else:
             self.buffer.add(task.to_store(self.n_step.push(task.for_learning(batch)), "action"))
         observe(batch, self.q_agent)
 
     def loss_on_transitions(self, beta: float) -> tuple[Tensor, Tensor]:
-        """L on a new sample, whose priorities are set, and its Q-values."""
+        """Sample transitions and update their priorities. Returns the loss and the Q-values."""
         config = self.config
         sample = self.buffer.sample(config.batch_size, beta).to(config.device)
         q, y = q_and_target(self.q_agent, self.target, sample, config.double)
@@ -263,29 +267,31 @@ class Learner(BaseLearner):
         return self.loss_of(q, y, weight=sample["weight"]), q
 
     def loss_on_rows(self, beta: float) -> tuple[Tensor, Tensor]:
-        """The same for an agent with memory."""
+        """Sample sequences and update their priorities. Returns the loss and the Q-values."""
         config, n_rows = self.config, max(1, self.config.batch_size // self.config.n_timesteps)
         rows = self.buffer.sample(n_rows, beta).to(config.device)
         burn_in = rows.info.get("burn_in", rows.lengths.new_tensor([burn_in_of(config)]))[:, None]
         q, y = q_and_target_of_rows(self.q_agent, self.target, rows, int(burn_in.min()), config)
-        learned = rows.mask() & (torch.arange(q.shape[1], device=q.device) >= burn_in)
-        # Mostly the largest error, since a mean would hide the one surprising step of a long row.
-        errors = torch.where(learned, compressed(q.detach()) - compressed(y), 0).abs()
-        priority = 0.9 * errors.amax(1) + 0.1 * errors.sum(1) / learned.sum(1).clamp(min=1)
+        loss_mask = rows.mask() & (torch.arange(q.shape[1], device=q.device) >= burn_in)
+        # R2D2's priority is mostly the largest TD error, because the mean would hide a single
+        # surprising step in a long sequence.
+        errors = torch.where(loss_mask, compressed(q.detach()) - compressed(y), 0).abs()
+        priority = 0.9 * errors.amax(1) + 0.1 * errors.sum(1) / loss_mask.sum(1).clamp(min=1)
         self.buffer.update_priorities(rows.info["index"], priority)
         weight = rows.info["weight"][:, None].expand_as(q)
-        return self.loss_of(compressed(q), compressed(y), learned, weight=weight), q[rows.mask()]
+        return self.loss_of(compressed(q), compressed(y), loss_mask, weight=weight), q[rows.mask()]
 
     def update(self, step: int, n_new: int) -> dict[str, Tensor]:
         """Take the gradient steps that are due under the update-to-data ratio."""
-        config, before = self.config, step - n_new
-        self.optimizer.param_groups[0]["lr"] = config.learning_rate * (1 - before / config.steps)
-        beta = linear_schedule(before, config.priority_beta, 1, config.steps)
-        copy_every = max(1, round(config.target_update_interval * config.updates_per_step))
-        terms = {"epsilon": self.agent_info(before)["epsilon"].mean()}
-        due = updates_due(before, n_new, config.updates_per_step, config.learning_starts)
+        config, start_step = self.config, step - n_new
+        remaining = 1 - start_step / config.steps
+        self.optimizer.param_groups[0]["lr"] = config.learning_rate * remaining
+        beta = linear_schedule(start_step, config.priority_beta, 1, config.steps)
+        target_interval = max(1, round(config.target_update_interval * config.updates_per_step))
+        terms = {"epsilon": self.agent_info(start_step)["epsilon"].mean()}
+        due = updates_due(start_step, n_new, config.updates_per_step, config.learning_starts)
         for update in due if len(self.buffer) else ():
-            if update % copy_every == 0:
+            if update % target_interval == 0:
                 polyak_update(self.target, self.q_agent, tau=1)
             loss, q = (self.loss_on_rows if self.recurrent else self.loss_on_transitions)(beta)
             gradient_step(self.optimizer, loss, config.max_grad_norm)

@@ -1,12 +1,12 @@
 """IMPALA (Espeholt et al., 2018): an actor-critic whose workers never wait for the learner.
 
-Several requests are in flight, so a batch was played by a policy μ that is a few updates older
-than the learner's π. V-trace corrects the critic's target v and the advantage A by the clipped
-ratio π(a|s) / μ(a|s). There is one gradient step per batch, on
+Several requests are in flight at once, so each batch comes from a behaviour policy μ that is a few
+updates older than the learner's π. V-trace corrects the critic's target v and the advantage A with
+the clipped importance ratio π(a|s) / μ(a|s). The learner takes one gradient step per batch, on
 
     L = -mean(A log π(a|s)) + vf_coef mean((V(s) - v)²) - ent_coef mean(H(π))
 
-The lag is fixed, and not left to timing, so the same seed gives the same weights.
+The policy lag is fixed and does not depend on timing, so the same seed gives the same weights.
 """
 
 from dataclasses import dataclass
@@ -41,37 +41,37 @@ class Config(TrainingConfig):
     algorithm = "impala"
     takes_agent = takes_critic_keys = takes_ranks = True
     steps: int = 500_000
-    """Environment steps to train for. The last batch may go over."""
+    """The number of environment steps to train for. The last batch may exceed it."""
     n_envs: int = 32
-    """Environments played side by side."""
+    """The number of parallel environments."""
     n_timesteps: int = 16
-    """Steps per environment between two updates, and how far gradients reach back in time."""
+    """Steps per environment in a rollout. Backpropagation through time is truncated to this."""
     max_pending: int = 3
-    """Requests in flight. The policy that played a batch lacks one update fewer than this."""
+    """The number of rollout requests in flight. The policy lag is max_pending - 1 updates."""
     gamma: float = 0.99
-    """The discount."""
+    """The discount factor."""
     rho_bar: float = 1.0
-    """The largest ratio that weights a step's own error."""
+    """V-trace's clipping threshold for the importance ratio that weights a step's TD error."""
     c_bar: float = 1.0
-    """The largest ratio that passes later errors back to a step."""
+    """V-trace's clipping threshold for the trace that carries later TD errors back to a step."""
     learning_rate: float = 2e-3
-    """Adam's step size, which falls linearly to 0 over the run."""
+    """Adam's learning rate, which decays linearly to 0 over the run."""
     reward_scale: float = 0.05
-    """Multiplies rewards, except in logs. A critic learns best when values stay under 10."""
+    """Scales the rewards, except in logs. The critic learns best when values stay below 10."""
     ent_coef: float = 0.0
-    """The weight of the entropy bonus."""
+    """The coefficient of the entropy bonus."""
     vf_coef: float = 0.5
-    """The weight of the critic's loss."""
+    """The coefficient of the value loss."""
     max_grad_norm: float = 0.5
     """Gradient clipping: a gradient whose norm exceeds this is scaled down to it."""
     hidden_size: int = 64
-    """The width of the policy's and the critic's two layers."""
+    """The width of the two hidden layers of the policy and of the critic."""
     log_std_init: float = 0.0
-    """For a Box, the logarithm of the policy's first deviation, in half-widths of the Box."""
+    """The initial log standard deviation of Box actions, in units of half the Box's width."""
     recurrent: bool = False
-    """Give the agent a memory."""
+    """Use a recurrent network, whose hidden state carries information between steps."""
     cell: Literal["gru", "lstm"] = "gru"
-    """The kind of memory, with --recurrent."""
+    """The type of recurrent layer, with --recurrent."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,7 +83,7 @@ class Config(TrainingConfig):
 
 
 def losses(agent: ActorCritic, batch: TemporalDictTensor, config: Config) -> dict[str, Tensor]:
-    """The three terms of the loss, before their weights, and how well the critic fits."""
+    """The three unweighted terms of the loss, and the critic's explained variance."""
     out, mask = replay(agent, batch, bootstrap=True), batch.mask()
     log_prob = agent.log_prob(out, batch)
     log_ratio = log_prob - agent.log_prob(batch, batch)  # the batch holds the parameters of μ
@@ -106,7 +106,7 @@ class Learner(BaseLearner):
         self.config, self.task = config, task
         self.agent, self.actor_critic = build_actor_critic(config, task)
         self.actor = self.actor_critic.for_acting()
-        self.optimizer = torch.optim.Adam(  # without momentum, which would add to the lag
+        self.optimizer = torch.optim.Adam(  # no momentum, which would add to the policy lag
             self.agent.parameters(), config.learning_rate, (0.0, 0.99), amsgrad=True, fused=True
         )
 

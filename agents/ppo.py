@@ -1,6 +1,6 @@
 """Proximal policy optimization (Schulman et al., 2017).
 
-Several epochs of minibatch steps on each batch of segments. With r = π(a|s) / π_old(a|s),
+It takes several epochs of minibatch gradient steps on each rollout. With r = π(a|s) / π_old(a|s),
 
     L = -mean(min(r A, clip(r, 1 - ε, 1 + ε) A)) + vf_coef mean((V(s) - y)²) - ent_coef mean(H(π))
 
@@ -55,41 +55,41 @@ class Config(TrainingConfig):
     algorithm = "ppo"
     takes_agent = takes_critic_keys = takes_ranks = True
     n_envs: int = 16
-    """Environments played side by side."""
+    """The number of parallel environments."""
     n_timesteps: int = 128
-    """Steps per environment in a batch, and how far gradients reach back in time."""
+    """Steps per environment in a rollout. Backpropagation through time is truncated to this."""
     n_epochs: int = 10
-    """How often each batch is learned from."""
+    """The number of passes over each rollout."""
     batch_size: int = 256
-    """Steps per minibatch, at most. With --recurrent, a minibatch holds whole rows."""
+    """The maximum steps per minibatch. With --recurrent, a minibatch holds whole sequences."""
     gamma: float = 0.99
-    """The discount."""
+    """The discount factor."""
     gae_lambda: float = 0.95
-    """0 trusts the critic after one step; 1 uses the rewards to the segment's end."""
+    """GAE's lambda: 0 bootstraps after one step, and 1 only at the end of the rollout."""
     learning_rate: float = 1e-3
-    """Adam's step size."""
+    """Adam's learning rate."""
     clip_range: float = 0.2
-    """How far the probability ratio may move from 1 before a step stops pulling on it."""
+    """The clipping parameter epsilon: how far the probability ratio may move away from 1."""
     anneal: Literal["nothing", "learning_rate", "clip_range", "both"] = "learning_rate"
-    """What falls linearly to 0 over the run."""
+    """Which hyperparameters decay linearly to 0 over the run."""
     ent_coef: float = 0.0
-    """The weight of the entropy bonus."""
+    """The coefficient of the entropy bonus."""
     vf_coef: float = 0.5
-    """The weight of the critic's loss."""
+    """The coefficient of the value loss."""
     max_grad_norm: float = 0.5
     """Gradient clipping: a gradient whose norm exceeds this is scaled down to it."""
     normalize_advantage: bool = True
-    """Give each batch's advantages mean 0 and deviation 1."""
+    """Normalise the advantages of each batch to mean 0 and standard deviation 1."""
     normalize_reward: bool = True
-    """Divide rewards, except in logs, by the running deviation of their discounted sum."""
+    """Divide rewards by the running standard deviation of the return. Logs keep raw rewards."""
     hidden_size: int = 64
-    """The width of the policy's and the critic's two layers."""
+    """The width of the two hidden layers of the policy and of the critic."""
     log_std_init: float = 0.0
-    """For a Box, the logarithm of the policy's first deviation, in half-widths of the Box."""
+    """The initial log standard deviation of Box actions, in units of half the Box's width."""
     recurrent: bool = False
-    """Give the agent a memory."""
+    """Use a recurrent network, whose hidden state carries information between steps."""
     cell: Literal["gru", "lstm"] = "gru"
-    """The kind of memory, with --recurrent."""
+    """The type of recurrent layer, with --recurrent."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -108,9 +108,10 @@ def with_targets(
     config: Config,
     task: Task | None = None,
 ) -> DictTensor:
-    """`batch` with what stays fixed over the epochs: `advantage`, `target` and `old_*`.
+    """`batch`, plus the values that stay fixed over the epochs: `advantage`, `target`, `old_*`.
 
-    With memory, rows stay whole and keep their stored state. Otherwise a row is one step.
+    For a recurrent agent, each row remains a sequence with its stored hidden state. Otherwise the
+    batch is flattened to one step per row.
     """
     out = replay(agent, batch, bootstrap=True)
     advantage = gae(
@@ -119,39 +120,41 @@ def with_targets(
     target = advantage + out["value"]
     if config.normalize_advantage:
         advantage = standardized(advantage, batch.mask())
-    # π_old is the policy that acted, whose parameters the batch holds. With a request in flight
-    # while you learn, the agent's own would be newer.
+    # π_old is the behaviour policy, whose distribution parameters are stored in the batch. If
+    # collection overlaps with learning, the agent's current policy is already newer than that.
     old_log_prob = agent.log_prob(batch, batch)
-    if task is not None:  # every minibatch is a copy of some rows, so keep only what is read
+    if task is not None:  # each minibatch copies its rows, so drop the keys that nothing reads
         batch = task.observed(batch, "action")
     batch |= {"old_value": out["value"]}
     batch |= {"advantage": advantage, "target": target, "old_log_prob": old_log_prob}
     return batch if is_recurrent(agent) else batch.valid_steps()
 
 
-def outputs(agent: ActorCritic, part: DictTensor) -> tuple[Mapping[str, Tensor], Tensor | None]:
-    """The agent's outputs for some rows of what `with_targets` returned, and the rows' mask."""
-    if isinstance(part, TemporalDictTensor):
-        return replay(agent, part), part.mask()
-    return agent.policy_and_values(part), None
+def outputs(
+    agent: ActorCritic, minibatch: DictTensor
+) -> tuple[Mapping[str, Tensor], Tensor | None]:
+    """The agent's outputs for a minibatch from `with_targets`, and the minibatch's padding mask."""
+    if isinstance(minibatch, TemporalDictTensor):
+        return replay(agent, minibatch), minibatch.mask()
+    return agent.policy_and_values(minibatch), None
 
 
-def losses(agent: ActorCritic, part: DictTensor, clip_range: float) -> dict[str, Tensor]:
-    """The three terms of the loss, before their weights."""
-    out, mask = outputs(agent, part)
-    log_prob = agent.log_prob(out, part)
+def losses(agent: ActorCritic, minibatch: DictTensor, clip_range: float) -> dict[str, Tensor]:
+    """The three unweighted terms of the loss."""
+    out, mask = outputs(agent, minibatch)
+    log_prob = agent.log_prob(out, minibatch)
     return {
         "policy_loss": clipped_policy_loss(
-            log_prob, part["old_log_prob"], part["advantage"], mask, clip_range=clip_range
+            log_prob, minibatch["old_log_prob"], minibatch["advantage"], mask, clip_range=clip_range
         ),
-        "value_loss": value_loss(out["value"], part["target"], mask),
+        "value_loss": value_loss(out["value"], minibatch["target"], mask),
         "entropy_loss": entropy_loss(agent.entropy(out), mask),
     }
 
 
 @torch.no_grad()
 def diagnostics(agent: ActorCritic, data: DictTensor, clip_range: float) -> dict[str, Tensor]:
-    """For the log: the losses, how far the policy has moved, and how good the critic was before."""
+    """Metrics to log: the losses, how far the policy has moved, and the old critic's fit."""
     out, mask = outputs(agent, data)
     log_ratio = agent.log_prob(out, data) - data["old_log_prob"]
     steps = data.valid_steps() if isinstance(data, TemporalDictTensor) else data
@@ -163,7 +166,7 @@ def diagnostics(agent: ActorCritic, data: DictTensor, clip_range: float) -> dict
 
 
 class Learner(BaseLearner):
-    """The agent, its optimizer, and the statistics of the rewards."""
+    """The agent, its optimizer, and the reward normaliser."""
 
     def __init__(self, config: Config, task: Task) -> None:
         self.config, self.task = config, task
@@ -189,14 +192,15 @@ class Learner(BaseLearner):
             clip_range *= remaining
         self.optimizer.param_groups[0]["lr"] = learning_rate
         row_length = config.n_timesteps if isinstance(data, TemporalDictTensor) else 1
-        for part in minibatches(data, max(1, config.batch_size // row_length), config.n_epochs):
-            terms = losses(agent, part, clip_range)
+        n_rows = max(1, config.batch_size // row_length)
+        for minibatch in minibatches(data, n_rows, config.n_epochs):
+            terms = losses(agent, minibatch, clip_range)
             loss = terms["policy_loss"] + config.vf_coef * terms["value_loss"]
             if config.ent_coef:
                 loss = loss + config.ent_coef * terms["entropy_loss"]
             gradient_step(self.optimizer, loss, config.max_grad_norm)
 
-        with torch.random.fork_rng(devices=[]):  # logging must not use up random numbers
+        with torch.random.fork_rng(devices=[]):  # logging must not consume random numbers
             terms = diagnostics(agent, data, clip_range)
         agent.observe(batch)
         return {**terms, "learning_rate": learning_rate, "clip_range": clip_range}
@@ -213,9 +217,10 @@ def train(
 
     Args:
         config: the settings.
-        progress: is called about once a second, with the step and the latest returns.
-        resume: go on with the run in `config.logdir`, from its last checkpoint.
-        on_log: is called with the step, each logged row, and the agent. `False` ends the run.
+        progress: a callback that gets the step and the latest returns, about once a second.
+        resume: whether to resume the run in `config.logdir` from its last checkpoint.
+        on_log: a callback that gets the step, each logged row of metrics, and the agent. It can
+            return `False` to end the run.
     """
     run = Run(config, progress, resume, on_log)
     return train_on_policy(run, Learner, config.n_envs, config.n_timesteps)

@@ -2,9 +2,10 @@
 
     L = -mean(C (G - b(s)) log π(a|s)) + mean((b(s) - G)²) - ent_coef mean(H(π))
 
-G is the discounted return and b a learned baseline, which also stands for the rest of an episode
-that a time limit cut short. Without a baseline b is 0, and such an episode's return is cut short
-too. The credit C is 1 at an episode's last step, and shrinks by the factor `credit` per step back.
+G is the discounted return and b is a learned baseline, which also bootstraps the return of a
+truncated episode. Without a baseline b is 0, and a truncated episode's return simply ends at the
+time limit. The credit C is 1 at an episode's last step, and is multiplied by `credit` for each step
+further back.
 """
 
 from dataclasses import dataclass
@@ -38,25 +39,25 @@ class Config(TrainingConfig):
     algorithm = "reinforce"
     takes_agent = takes_critic_keys = True
     steps: int = 1_000_000
-    """Environment steps to train for. The last batch may go over."""
+    """The number of environment steps to train for. The last batch may exceed it."""
     n_episodes: int = 16
     """Episodes per update."""
     gamma: float = 0.99
-    """The discount."""
+    """The discount factor."""
     learning_rate: float = 5e-3
-    """Adam's step size, which falls linearly to 0 over the run."""
+    """Adam's learning rate, which decays linearly to 0 over the run."""
     reward_scale: float = 0.05
-    """Multiplies rewards, except in logs. A baseline learns best when values stay under 10."""
+    """Scales the rewards, except in logs. The baseline learns best when values stay below 10."""
     baseline: bool = True
-    """Learn a value, and subtract it from the return."""
+    """Learn a state-value baseline, and subtract it from the return."""
     credit: float = 1.0
-    """Below 1, an episode's last moves get most of the blame. That biases the gradient."""
+    """Values below 1 give most credit to an episode's last actions. This biases the gradient."""
     ent_coef: float = 0.0
-    """The weight of the entropy bonus."""
+    """The coefficient of the entropy bonus."""
     hidden_size: int = 64
-    """The width of each network's two layers."""
+    """The width of each network's two hidden layers."""
     log_std_init: float = 0.0
-    """For a Box, the logarithm of the policy's first deviation, in half-widths of the Box."""
+    """The initial log standard deviation of Box actions, in units of half the Box's width."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,13 +68,13 @@ class Config(TrainingConfig):
 
 
 def credits(batch: TemporalDictTensor, credit: float) -> Tensor:
-    """`credit` to the power of the steps that are left after each step, `[B, T]`."""
+    """`credit` to the power of the number of steps left in the episode, `[B, T]`."""
     steps_left = batch.lengths[:, None] - 1 - torch.arange(batch.n_timesteps()).to(batch.lengths)
     return torch.pow(credit, steps_left.clamp(min=0))
 
 
 def losses(agent: ActorCritic, batch: TemporalDictTensor, config: Config) -> dict[str, Tensor]:
-    """The terms of the loss, before their weights."""
+    """The unweighted terms of the loss."""
     out, mask = replay(agent, batch, bootstrap=config.baseline), batch.mask()
     reward = config.reward_scale * config.rewards(batch)
     has_baseline = config.baseline and "value" in out  # an agent of your own may have none

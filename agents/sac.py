@@ -1,13 +1,13 @@
 """Soft actor-critic (Haarnoja et al., 2018), with a learned temperature w, on n-step transitions.
 
-    y = R + Γ (min Q_target(s', a') - w log π(a'|s'))      with a' drawn from π
+    y = R + Γ (min Q_target(s', a') - w log π(a'|s'))      with a' sampled from π
     L_Q = (mean((Q1(s, a) - y)²) + mean((Q2(s, a) - y)²)) / 2
-    L_π = mean(w log π(a|s) - min Q(s, a))                 with a drawn from π, and its gradient
+    L_π = mean(w log π(a|s) - min Q(s, a))                 with a reparameterised sample a from π
     L_w = -log w mean(log π(a|s) + target_entropy)
 
-R is the discounted reward of n steps, and Γ is their discount, or 0 after a termination. The
-entropy of the steps in between is left out. As in `ddpg`, the actors play the next batch while the
-learner trains, and the result does not depend on which is faster.
+R is the discounted sum of n rewards, and Γ is gamma^n, or 0 after a termination. The entropy bonus
+of the intermediate steps is omitted. As in `ddpg`, the workers collect the next batch while the
+learner trains, and the result does not depend on which of them is faster.
 """
 
 import math
@@ -47,40 +47,40 @@ __all__ = ["Config", "Learner", "train"]
 
 @dataclass(kw_only=True)
 class Config(TrainingConfig):
-    """Soft actor-critic, for a Box of floats with bounds."""
+    """Soft actor-critic, for continuous actions in a bounded Box."""
 
     algorithm = "sac"
     takes_critic_keys = True
     steps: int = 100_000
-    """Environment steps to train for. The last batch may go over."""
+    """The number of environment steps to train for. The last batch may exceed it."""
     eval_every: int = 5_000
-    """Steps between evaluations and checkpoints, or more if an evaluation is still running."""
+    """Steps between evaluations and checkpoints. No evaluation starts while one is running."""
     n_envs: int = 4
-    """Environments played side by side."""
+    """The number of parallel environments."""
     n_timesteps: int = 16
-    """Steps per environment before the actors get new weights."""
+    """Steps per environment that the workers collect before they get new weights."""
     gamma: float = 0.99
-    """The discount."""
+    """The discount factor."""
     n_steps: int = 1
-    """Rewards in a target, before it bootstraps."""
+    """The n of n-step returns: how many rewards the target sums before it bootstraps."""
     tau: float = 0.005
-    """The share of the way that the target critics follow at each update."""
+    """The Polyak averaging coefficient: how far the target critics move at each update."""
     learning_rate: float = 1e-3
-    """Adam's step size, for the networks and the temperature."""
+    """Adam's learning rate, for the networks and the temperature."""
     batch_size: int = 256
-    """Transitions per update."""
+    """Transitions per gradient step."""
     updates_per_step: float = 1.0
-    """Updates per environment step, once learning has started."""
+    """The update-to-data ratio: gradient steps per environment step, once learning starts."""
     learning_starts: int = 1000
-    """Environment steps, of uniformly random actions, before the first update."""
+    """Environment steps before the first update. Until then, actions are uniformly random."""
     buffer_size: int = 1_000_000
-    """Transitions that the replay buffer holds."""
+    """The capacity of the replay buffer, in transitions."""
     initial_temperature: float = 1.0
-    """The weight of the entropy at first."""
+    """The initial temperature, which is the coefficient of the entropy bonus."""
     target_entropy: float | None = None
-    """The entropy that the temperature aims at. By default, minus the action's dimensions."""
+    """The entropy to which the temperature is tuned. By default, minus the action dimension."""
     hidden_size: int = 256
-    """The width of each network's two layers."""
+    """The width of each network's two hidden layers."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -100,8 +100,8 @@ class Learner(BaseLearner):
         encoder = task.critic_encoder(self.agent.encoders)
         self.critic = TwinCritic(task.spaces[0], self.agent, encoder).to(config.device)
         self.actor, self.target_critic = self.agent.to(config.device), target_of(self.critic)
-        first = torch.tensor([math.log(config.initial_temperature)])
-        self.log_temperature = nn.ParameterList([first]).to(config.device)
+        initial = torch.tensor([math.log(config.initial_temperature)])
+        self.log_temperature = nn.ParameterList([initial]).to(config.device)
         self.optimizer = adam(self.agent, config.learning_rate)
         self.critic_optimizer = adam(self.critic, config.learning_rate)
         self.temperature_optimizer = adam(self.log_temperature, config.learning_rate)
@@ -115,24 +115,24 @@ class Learner(BaseLearner):
         return {"uniform": step < self.config.learning_starts}
 
     def store(self, batch: TemporalDictTensor) -> None:
-        """Put `batch` into the buffer, and into the statistics of the observations."""
+        """Add `batch` to the replay buffer, and update the observation normalisation."""
         transitions = self.n_step.push(self.task.for_learning(batch))
         self.buffer.add(self.task.to_store(transitions, "unit_action"))
         observe(batch, self.agent, self.critic, self.target_critic)
 
     def learn(self, sample: DictTensor) -> dict[str, Tensor]:
-        """One update of the temperature, the critics, the policy and the targets."""
+        """Update the temperature, the critics, the policy and the target critics once each."""
         config, agent, critic = self.config, self.agent, self.critic
         action, log_prob = agent.policy(sample).rsample_with_log_prob()
-        entropy, aim = -log_prob.detach().mean(), config.target_entropy
-        excess = entropy - (-agent.scale.size if aim is None else aim)
+        entropy, target_entropy = -log_prob.detach().mean(), config.target_entropy
+        excess = entropy - (-agent.scale.size if target_entropy is None else target_entropy)
         temperature = self.log_temperature[0].detach().exp()
         gradient_step(self.temperature_optimizer, self.log_temperature[0] * excess)
 
         with torch.no_grad():
-            after = successor(sample)
-            next_action, next_log_prob = agent.policy(after).rsample_with_log_prob()
-            next_q = torch.minimum(*self.target_critic(after, next_action))
+            next_obs = successor(sample)
+            next_action, next_log_prob = agent.policy(next_obs).rsample_with_log_prob()
+            next_q = torch.minimum(*self.target_critic(next_obs, next_action))
             y = td_target(sample, next_q - temperature * next_log_prob)
         q1, q2 = critic(sample, sample["unit_action"])
         critic_loss = (value_loss(q1, y) + value_loss(q2, y)) / 2

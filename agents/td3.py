@@ -1,11 +1,11 @@
-"""Twin delayed DDPG (Fujimoto et al., 2018): three changes to `ddpg` against overestimation.
+"""Twin delayed DDPG (Fujimoto et al., 2018): three changes to `ddpg` that reduce overestimation.
 
-    a' = clip(μ_target(s') + clip(noise))                  target smoothing
-    y = R + Γ min(Q1_target(s', a'), Q2_target(s', a'))    twin critics
+    a' = clip(μ_target(s') + clip(noise))                  target policy smoothing
+    y = R + Γ min(Q1_target(s', a'), Q2_target(s', a'))    clipped double Q-learning
     L_Q = mean((Q1(s, a) - y)²) + mean((Q2(s, a) - y)²)
-    L_μ = -mean(Q1(s, μ(s)))                               at every second update: a delayed policy
+    L_μ = -mean(Q1(s, μ(s)))                               delayed: at every second update
 
-The agent, its exploration and the replay buffer are those of `ddpg`.
+The agent, its exploration noise and the replay buffer are the same as in `ddpg`.
 """
 
 from dataclasses import dataclass
@@ -28,15 +28,15 @@ __all__ = ["Config", "Learner", "train"]
 
 @dataclass(kw_only=True)
 class Config(DDPGConfig):
-    """Twin delayed DDPG, for a Box of floats with bounds."""
+    """Twin delayed DDPG, for continuous actions in a bounded Box."""
 
     algorithm = "td3"
     policy_delay: int = 2
-    """Updates of the critics for each one of the policy and the targets."""
+    """The number of critic updates per update of the policy and the target networks."""
     target_policy_noise: float = 0.2
-    """The deviation of the noise on the target's action, for actions from -1 to 1."""
+    """The standard deviation of the target smoothing noise, for actions scaled to [-1, 1]."""
     target_noise_clip: float = 0.5
-    """The largest size of that noise."""
+    """The absolute value at which the target smoothing noise is clipped."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,22 +45,22 @@ class Config(DDPGConfig):
 
 
 class Learner(DDPGLearner):
-    """That of `ddpg`, with two critics and another update."""
+    """DDPG's learner, with two critics and TD3's update rule."""
 
     config: Config
     critic_class = TwinCritic
 
     @torch.no_grad()
     def target(self, sample: DictTensor) -> Tensor:
-        """y, `[N]`."""
-        config, after = self.config, successor(sample)
-        action, limit = self.target_agent.policy(after), config.target_noise_clip
+        """The critics' target y, `[N]`."""
+        config, next_obs = self.config, successor(sample)
+        action, limit = self.target_agent.policy(next_obs), config.target_noise_clip
         noise = gaussian_noise(action, config.target_policy_noise).clamp(-limit, limit)
-        q1, q2 = self.target_critic(after, (action + noise).clamp(-1, 1))
+        q1, q2 = self.target_critic(next_obs, (action + noise).clamp(-1, 1))
         return td_target(sample, torch.minimum(q1, q2))
 
     def learn(self, sample: DictTensor, number: int) -> dict[str, Tensor]:
-        """Take the run's update of this `number`, which counts from 0."""
+        """Take one gradient step on `sample`. `number` counts the run's updates from 0."""
         config, agent, critic, y = self.config, self.agent, self.critic, self.target(sample)
         q1, q2 = critic(sample, sample["unit_action"])
         terms = {"value_loss": value_loss(q1, y) + value_loss(q2, y)}

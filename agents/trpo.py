@@ -1,10 +1,10 @@
 """Trust region policy optimization (Schulman et al., 2015).
 
-One step of the policy per batch of segments, which solves, to second order,
+It takes one policy step per rollout. The step solves, to second order,
 
     maximise mean(A π(a|s) / π_old(a|s))    subject to mean(KL(π_old ‖ π)) < target_kl
 
-by conjugate gradients and a line search. The critic then learns the targets of GAE by Adam.
+by conjugate gradients and a line search. The critic is then fitted to the GAE targets with Adam.
 """
 
 from dataclasses import dataclass
@@ -46,31 +46,31 @@ class Config(TrainingConfig):
     algorithm = "trpo"
     takes_critic_keys = True
     n_envs: int = 16
-    """Environments played side by side."""
+    """The number of parallel environments."""
     n_timesteps: int = 128
-    """Steps per environment between two updates."""
+    """Steps per environment in a rollout."""
     gamma: float = 0.99
-    """The discount."""
+    """The discount factor."""
     gae_lambda: float = 0.95
-    """0 trusts the critic after one step; 1 uses the rewards to the segment's end."""
+    """GAE's lambda: 0 bootstraps after one step, and 1 only at the end of the rollout."""
     target_kl: float = 0.01
-    """The radius of the trust region: the mean KL divergence of the whole action."""
+    """The size of the trust region: the limit on the mean KL divergence of the joint action."""
     cg_max_steps: int = 10
-    """Rounds of conjugate gradients, at most."""
+    """The maximum number of conjugate gradient iterations."""
     cg_damping: float = 0.1
-    """Is added to the diagonal of the Fisher matrix."""
+    """The damping term that is added to the diagonal of the Fisher matrix."""
     learning_rate: float = 1e-3
-    """Adam's step size, for the critic."""
+    """Adam's learning rate, for the critic."""
     n_critic_updates: int = 5
-    """The critic's epochs on each batch."""
+    """The number of passes that the critic makes over each rollout."""
     batch_size: int = 256
-    """Steps per minibatch of the critic, at most."""
+    """The maximum steps per minibatch of the critic."""
     normalize_reward: bool = True
-    """Divide rewards, except in logs, by the running deviation of their discounted sum."""
+    """Divide rewards by the running standard deviation of the return. Logs keep raw rewards."""
     hidden_size: int = 64
-    """The width of the policy's and the critic's two layers."""
+    """The width of the two hidden layers of the policy and of the critic."""
     log_std_init: float = 0.0
-    """For a Box, the logarithm of the policy's first deviation, in half-widths of the Box."""
+    """The initial log standard deviation of Box actions, in units of half the Box's width."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,7 +85,7 @@ class Config(TrainingConfig):
 def with_targets(
     agent: ActorCritic, batch: TemporalDictTensor, reward: Tensor, config: Config
 ) -> DictTensor:
-    """The real steps `[N, ...]`, with a standardised `advantage` and the critic's `target`."""
+    """The valid steps `[N, ...]`, with a standardised `advantage` and the critic's `target`."""
     out = replay(agent, batch, bootstrap=True)
     advantage = gae(
         batch, out["value"], out["_value"], config.gamma, config.gae_lambda, reward=reward
@@ -96,7 +96,7 @@ def with_targets(
 
 
 def improve_policy(agent: ActorCritic, data: DictTensor, config: Config) -> float:
-    """Take the step on what `with_targets` gave. Returns its KL divergence, or 0 for no step."""
+    """Take one trust region step. Returns its KL divergence, or 0 if the line search failed."""
     with torch.no_grad():
         old = agent.policy(data)
         old_log_prob = agent.log_prob(old, data)
@@ -113,18 +113,21 @@ def improve_policy(agent: ActorCritic, data: DictTensor, config: Config) -> floa
 
 
 class Learner(BaseLearner):
-    """The agent, its critic's optimizer, and the statistics of the rewards."""
+    """The agent, its critic's optimizer, and the reward normaliser."""
 
     def __init__(self, config: Config, task: Task) -> None:
         self.config, self.task = config, task
         self.agent: ActorCritic = build_actor_critic(config, task)[0]
         self.actor = self.agent.for_acting()
         assert self.agent.critic and self.agent.value
-        # A shared encoder is left to the policy, which would otherwise leave its trust region.
-        policys = set(self.agent.actor.parameters())
-        critics = [*self.agent.critic.parameters(), *self.agent.value.parameters()]
-        own = nn.ParameterList(weight for weight in critics if weight not in policys)
-        self.optimizer = adam(own, config.learning_rate)
+        # Only the policy trains a shared encoder. Otherwise the critic's updates could move the
+        # policy out of its trust region.
+        policy_weights = set(self.agent.actor.parameters())
+        critic_weights = [*self.agent.critic.parameters(), *self.agent.value.parameters()]
+        critic_only = nn.ParameterList(
+            weight for weight in critic_weights if weight not in policy_weights
+        )
+        self.optimizer = adam(critic_only, config.learning_rate)
         self.rewards = RewardNormalizer(config.gamma).to(config.device)
 
     def update(self, step: int, n_new: int) -> dict[str, Tensor | float]:
@@ -137,8 +140,8 @@ class Learner(BaseLearner):
         data = with_targets(agent, batch, reward, config)
 
         kl = improve_policy(agent, data, config)
-        for part in minibatches(data, config.batch_size, config.n_critic_updates):
-            loss = value_loss(agent.values(part), part["target"])
+        for minibatch in minibatches(data, config.batch_size, config.n_critic_updates):
+            loss = value_loss(agent.values(minibatch), minibatch["target"])
             gradient_step(self.optimizer, loss)
         agent.observe(batch)
         explained = explained_variance(data["value"], data["target"])

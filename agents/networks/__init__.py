@@ -1,4 +1,4 @@
-"""The ready-made agents and critics, and what algorithms do to networks."""
+"""The ready-made agents and critics, and the helpers that algorithms train them with."""
 
 from .actor_critic import ActorCritic
 from .deterministic_agent import Critic, DeterministicAgent, TwinCritic

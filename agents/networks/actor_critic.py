@@ -1,4 +1,4 @@
-"""A policy and a critic for any observation and action space, with or without memory."""
+"""A policy and a critic for any observation and action space, feed-forward or recurrent."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -12,27 +12,29 @@ from batchers import Agent, DictTensor, TemporalDictTensor
 from .encoders import EncoderMaker, Encoders, observe
 from .heads import Heads
 from .layers import Cell, Trunk, layer_widths, linear
-from .own_encoder import on_policy
+from .user_encoder import on_policy
 
 
 class ActorCritic(Agent):
     """Outputs `action`, `value`, and `logits` (or, for a Box of floats, `mean` and `log_std`).
 
-    It samples its actions, except in rows whose `agent_info["stochastic"]` is false. It honours
-    an `action_mask` in the observation or in its frame. By default the policy and the critic share
+    It samples its actions, except in rows whose `agent_info["stochastic"]` is false. It respects an
+    `action_mask` in the observation or in its frame. By default the policy and the critic share
     nothing, so that the critic's large errors cannot disturb the policy's features.
 
     Args:
-        observation_space: of the environment; `env_spaces` gives both.
-        action_space: likewise.
-        hidden_size: the width of each network's two layers.
+        observation_space: the environment's observation space. `env_spaces` returns both spaces.
+        action_space: the environment's action space.
+        hidden_size: the width of each network's two hidden layers.
         cell: `"gru"` or `"lstm"` makes the last layer recurrent.
         critic: whether to have a critic, and to output `value`.
-        encoder: in place of the ready-made one: a function from the observation space to a module
-            that gives features `[n, size]`, and has that `size` as an attribute.
+        encoder: replaces the ready-made encoder. It is a function that takes the observation space
+            and returns a module. That module outputs features `[n, size]`, and has `size` as an
+            attribute.
         net_arch: the widths of the layers after the encoder, in place of two of `hidden_size`.
         share_encoder: whether the critic reads the policy's encoder, and trains it too.
-        log_std_init: for a Box, the logarithm of the first deviation, in half-widths of the Box.
+        log_std_init: the initial log standard deviation of Box actions, in units of half the Box's
+            width.
         critic_encoder: makes the critic's encoder, if that differs from the policy's.
     """
 
@@ -52,7 +54,9 @@ class ActorCritic(Agent):
     ) -> None:
         super().__init__()
         if cell not in (None, "gru", "lstm"):
-            raise ValueError(f'cell is {cell!r}. Give "gru", "lstm", or None for no memory.')
+            raise ValueError(
+                f'cell is {cell!r}. Give "gru", "lstm", or None for a feed-forward network.'
+            )
         widths = layer_widths(hidden_size, net_arch)
         self.arguments: dict[str, Any] = {"net_arch": widths, "cell": cell, "critic": critic}
         self.arguments["share_encoder"] = share_encoder
@@ -91,7 +95,10 @@ class ActorCritic(Agent):
         steps = {key: value.flatten(0, 1) for key, value in observation.items()}
         encoded = self.actor.encoders(steps).unflatten(0, size)
         features = self.actor.sequence(encoded, state["actor"]).flatten(0, 1)
-        output = {k: v.unflatten(0, size) for k, v in self._parameters_of(features, steps).items()}
+        output = {
+            k: v.unflatten(0, size)
+            for k, v in self._distribution_parameters(features, steps).items()
+        }
         if self.critic is not None and self.value is not None:
             if self.critic.encoders is not self.actor.encoders:
                 encoded = self.critic.encoders(steps).unflatten(0, size)
@@ -99,30 +106,30 @@ class ActorCritic(Agent):
         return output
 
     def policy(self, observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Only the distribution's parameters, `[n, ...]`, for an agent without memory."""
-        self._require_no_memory()
+        """The parameters `[n, ...]` of the action distribution. The agent must not be recurrent."""
+        self._require_feed_forward()
         features, _ = self.actor(self.actor.encoders(observation), None)
-        return self._parameters_of(features, observation)
+        return self._distribution_parameters(features, observation)
 
     def values(self, observation: Mapping[str, Tensor]) -> Tensor:
-        """Only `value`, `[n]`, for an agent without memory."""
+        """The state values `[n]`. The agent must not be recurrent."""
         if self.critic is None or self.value is None:
             raise ValueError("This agent has no critic. Make it with critic=True.")
-        self._require_no_memory()
+        self._require_feed_forward()
         features, _ = self.critic(self.critic.encoders(observation), None)
         return self.value(features).squeeze(-1)
 
     def policy_and_values(self, observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """What `policy` and `values` give, with a single pass through a shared encoder."""
-        self._require_no_memory()
+        """The results of `policy` and `values`, with a single pass through a shared encoder."""
+        self._require_feed_forward()
         return self._outputs(observation, {})[0]
 
     def for_acting(self) -> "ActorCritic":
-        """An agent that shares this one's policy, and spares the workers its critic.
+        """A view of this agent for the workers: it shares the policy, and omits the critic.
 
-        An agent with memory stays whole: `replay` needs the critic's state too.
+        A recurrent agent keeps its critic, because `replay` needs the critic's hidden state too.
         """
-        # `deepcopy` shares what its second argument lists, so the copy has our layers, not its own.
+        # `deepcopy` does not copy the objects in its memo, so the result shares our layers.
         shared = (*self.children(), *self.parameters(), *self.buffers())
         actor = copy.deepcopy(self, {id(part): part for part in shared})
         if not self.actor.state_size:
@@ -130,14 +137,14 @@ class ActorCritic(Agent):
         return actor
 
     def observe(self, batch: TemporalDictTensor, /) -> None:
-        """Update the running mean and deviation by which observed floats are standardised.
+        """Update the running mean and standard deviation that normalise the observations.
 
         Call it after learning from `batch`, so that `replay` sees what the acting agent saw.
         """
         observe(batch, self)
 
     def log_prob(self, output: Mapping[str, Tensor], actions: Mapping[str, Tensor]) -> Tensor:
-        """log π(a|s), one per step, for the whole action.
+        """log π(a|s), one per step, for the joint action.
 
         Args:
             output: what `replay` or `policy` returned.
@@ -146,20 +153,20 @@ class ActorCritic(Agent):
         return self.heads.log_prob(output, actions)
 
     def entropy(self, output: Mapping[str, Tensor]) -> Tensor:
-        """The entropy of the policy in `output`, one per step, for the whole action."""
+        """The entropy of the policy in `output`, one per step, for the joint action."""
         return self.heads.entropy(output)
 
     def kl(self, old: Mapping[str, Tensor], new: Mapping[str, Tensor]) -> Tensor:
-        """KL(old ‖ new) between the policies in two outputs, one per step, for the whole action."""
+        """KL(old ‖ new) between the policies in two outputs, one per step, for the joint action."""
         return self.heads.kl(old, new)
 
     def _outputs(
         self, observation: Mapping[str, Tensor], state: Mapping[str, Tensor]
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """Every output but the action, and the next state."""
+        """All outputs except the action, and the next hidden state."""
         next_state, encoded = {}, self.actor.encoders(observation)
         features, next_state["actor"] = self.actor(encoded, state.get("actor"))
-        output = self._parameters_of(features, observation)
+        output = self._distribution_parameters(features, observation)
         if self.critic is not None and self.value is not None:
             if self.critic.encoders is not self.actor.encoders:
                 encoded = self.critic.encoders(observation)
@@ -167,12 +174,14 @@ class ActorCritic(Agent):
             output["value"] = self.value(features).squeeze(-1)
         return output, next_state
 
-    def _parameters_of(
+    def _distribution_parameters(
         self, features: Tensor, observation: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
         heads = self.heads.with_masks(observation, self.actor.encoders)
         return {k: v for head, action_mask in heads for k, v in head(features, action_mask).items()}
 
-    def _require_no_memory(self) -> None:
+    def _require_feed_forward(self) -> None:
         if self.actor.state_size:
-            raise ValueError("This agent has a memory, so it needs whole rows. Use replay.")
+            raise ValueError(
+                "This agent is recurrent, so it needs whole sequences. Use batchers.replay."
+            )

@@ -1,4 +1,4 @@
-"""What the learners of one run share under `torchrun`. With one learner, none of it does anything.
+"""Collective operations between the learners of a `torchrun` job. With one rank they are no-ops.
 
 Every rank must make the same calls in the same order.
 """
@@ -13,23 +13,23 @@ from torch import Tensor, distributed
 
 T = TypeVar("T")
 
-_together = ContextVar("together", default=False)
+_is_distributed = ContextVar("is_distributed", default=False)
 _loss_steps = ContextVar("loss_steps", default=1)
 
 
 @contextlib.contextmanager
-def together(active: bool = True) -> Iterator[None]:
-    """A block in which the ranks of torch's process group learn as one, or else each on its own."""
-    token = _together.set(active)
+def distributed_mode(active: bool = True) -> Iterator[None]:
+    """Turn the collectives on inside the block. If not `active`, each rank acts as if alone."""
+    token = _is_distributed.set(active)
     try:
         yield
     finally:
-        _together.reset(token)
+        _is_distributed.reset(token)
 
 
 @contextlib.contextmanager
 def loss_over(n_steps: int) -> Iterator[None]:
-    """A block in which this rank's losses are means over `n_steps`, which weights its gradients."""
+    """Declare that this rank's losses are means over `n_steps`, which weights its gradients."""
     token = _loss_steps.set(n_steps)
     try:
         yield
@@ -38,16 +38,16 @@ def loss_over(n_steps: int) -> Iterator[None]:
 
 
 def n_ranks() -> int:
-    """How many learn together."""
-    return distributed.get_world_size() if _together.get() else 1
+    """The world size, or 1 outside `distributed_mode`."""
+    return distributed.get_world_size() if _is_distributed.get() else 1
 
 
 def rank() -> int:
-    """Which of them this one is, from 0."""
-    return distributed.get_rank() if _together.get() else 0
+    """This process's rank, or 0 outside `distributed_mode`."""
+    return distributed.get_rank() if _is_distributed.get() else 0
 
 
-def gathered(value: T) -> list[T]:
+def all_gather(value: T) -> list[T]:
     """Each rank's `value`, in the order of the ranks. Tensors in it must be on the CPU."""
     values: list[Any] = [value] * n_ranks()
     if len(values) > 1:
@@ -55,17 +55,18 @@ def gathered(value: T) -> list[T]:
     return values
 
 
-def joined(rows: Tensor) -> Tensor:
-    """The `rows` `[n, ...]` of all ranks, one after another."""
+def all_gather_cat(rows: Tensor) -> Tensor:
+    """The `rows` `[n, ...]` of all ranks, concatenated in the order of the ranks."""
     if n_ranks() == 1:
         return rows
-    return torch.cat(gathered(rows.detach().to("cpu", copy=True))).to(rows.device)
+    return torch.cat(all_gather(rows.detach().to("cpu", copy=True))).to(rows.device)
 
 
 def average_gradients(weights: Sequence[Tensor], n_steps: int | None) -> None:
     """Turn the gradient of a mean over this rank's `n_steps` into that of a mean over all ranks.
 
-    By default, `n_steps` is that of the surrounding `loss_over`. Where that is 0, it always counts.
+    `n_steps` defaults to the count of the enclosing `loss_over` block. If that count is 0, it
+    overrides `n_steps`, and this rank's gradient gets no weight.
     """
     if n_steps is None or not _loss_steps.get():
         n_steps = _loss_steps.get()

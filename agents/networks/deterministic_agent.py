@@ -1,4 +1,4 @@
-"""The agent of DDPG and TD3, and their critics. They know actions as numbers from -1 to 1."""
+"""The agent of DDPG and TD3, and their critics. They work with actions scaled to [-1, 1]."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -20,19 +20,20 @@ Noise = Literal["gaussian", "ornstein-uhlenbeck"]
 
 
 class DeterministicAgent(Agent):
-    """Outputs `action` in the space's bounds, and the same as `unit_action` `[n, D]` from -1 to 1.
+    """Outputs `action`, and `unit_action` `[n, D]`, which is that action scaled to [-1, 1].
 
-    It adds noise of the deviation `agent_info["sigma"]` to its policy's action, and clips. Where
-    `agent_info["uniform"]` is true it acts at random. Without `sigma`, or where
-    `agent_info["stochastic"]` is false, it plays the policy as it is.
+    It adds noise with the standard deviation `agent_info["sigma"]` to its policy's action, and
+    clips the result. Where `agent_info["uniform"]` is true it takes uniformly random actions.
+    Without `sigma`, or where `agent_info["stochastic"]` is false, it adds no noise.
 
     Args:
-        observation_space: any.
+        observation_space: any space.
         action_space: a Box of floats with finite bounds.
-        hidden_size: the width of its two layers.
-        noise: new at each step, or drifting. The drift is its state, and starts from zero.
+        hidden_size: the width of its two hidden layers.
+        noise: Gaussian noise is independent at each step. Ornstein-Uhlenbeck noise is correlated
+            over time: it is kept in the agent's state, and starts each episode at zero.
         encoder: as for `ActorCritic`.
-        net_arch: likewise.
+        net_arch: as for `ActorCritic`.
     """
 
     def __init__(
@@ -54,7 +55,7 @@ class DeterministicAgent(Agent):
         self.layers = _layers(self.encoders.size, self.widths, self.scale.size)
 
     def policy(self, observation: Mapping[str, Tensor]) -> Tensor:
-        """μ(s), `[n, D]`, from -1 to 1."""
+        """The noise-free action μ(s), `[n, D]`, in [-1, 1]."""
         return self.layers(self.encoders(observation)).tanh()
 
     def initial_state(self, agent_info: DictTensor, n: int) -> dict[str, Tensor]:
@@ -77,7 +78,7 @@ class DeterministicAgent(Agent):
 
 
 class Critic(nn.Module):
-    """Q(s, a), `[n]`, for an observation and a `unit_action` `[n, D]`. It is as wide as `agent`."""
+    """Q(s, a) `[n]` of an observation and a `unit_action` `[n, D]`, with the widths of `agent`."""
 
     def __init__(
         self,
@@ -95,7 +96,7 @@ class Critic(nn.Module):
 
 
 class TwinCritic(nn.Module):
-    """The values `[n]` of two `Critic`s. They err apart, so the smaller is seldom too high."""
+    """Two `Critic`s, for clipped double Q-learning: their minimum reduces overestimation."""
 
     def __init__(
         self,
@@ -115,6 +116,6 @@ class TwinCritic(nn.Module):
 
 def _layers(n_in: int, widths: Sequence[int], n_out: int) -> MLP:
     layers = MLP([n_in, *widths, n_out], torch.relu)
-    for weights in layers[-1].parameters():  # begin near zero, far from where tanh is flat
+    for weights in layers[-1].parameters():  # start near zero, where tanh does not saturate
         nn.init.uniform_(weights, -0.003, 0.003)
     return layers

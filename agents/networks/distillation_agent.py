@@ -1,7 +1,7 @@
 """The networks that Distillation Policy Optimization trains.
 
-They know an action only as its *choice*: an index from 0 in a Discrete space, or D numbers from 0
-to 1 in a Box. So the critic sees one scale, whether a choice was stored or is newly drawn.
+They represent an action as a *choice*: an index from 0 for a Discrete space, or D numbers in [0, 1]
+for a Box. The critic thus sees stored and newly sampled actions on the same scale.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,23 +19,23 @@ from .encoders import EncoderMaker, Encoders
 from .heads import BoxScale, per_row
 from .layers import MLP, layer_widths
 from .masks import mask_of
-from .own_encoder import on_policy
+from .user_encoder import on_policy
 
-_LEAST_STD = 1e-3  # the critic's losses divide by its square
+_MIN_STD = 1e-3  # the critic's losses divide by its square
 
 
 class DistillationAgent(Agent):
-    """Outputs `action` and its `choice`, from a Beta policy, or a categorical one if Discrete.
+    """Outputs `action` and its `choice`. The policy is a Beta, or a categorical if Discrete.
 
-    Where `agent_info["stochastic"]` is false it plays the Beta's mean, or the likeliest action.
-    It honours an `action_mask` in the observation.
+    Where `agent_info["stochastic"]` is false it plays the Beta's mean, or the most likely action.
+    It respects an `action_mask` in the observation.
 
     Args:
-        observation_space: any.
+        observation_space: any space.
         action_space: Discrete, or a Box of floats with finite bounds.
-        hidden_size: the width of its two layers.
+        hidden_size: the width of its two hidden layers.
         encoder: as for `ActorCritic`.
-        net_arch: likewise.
+        net_arch: as for `ActorCritic`.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class DistillationAgent(Agent):
     def candidates(
         self, observation: Mapping[str, Tensor], n_draws: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Choices `[n, M, ...]` that stand for the policy, their weights and log π, each `[n, M]`.
+        """Choices `[n, M, ...]` for an expectation over π, with weights and log π, each `[n, M]`.
 
         They are `n_draws` samples of equal weight, or every discrete action with its probability.
         """
@@ -98,9 +98,9 @@ class DistillationAgent(Agent):
 
 
 class ChoiceNetwork(nn.Module):
-    """`n_out` numbers for each of M choices: `[n, M, n_out]` from choices `[n, M, ...]`.
+    """Maps an observation and M choices `[n, M, ...]` to outputs `[n, M, n_out]`.
 
-    A continuous choice is an input. Discrete ones each have outputs of their own.
+    A continuous choice is an input of the network. Each discrete choice has its own outputs.
     """
 
     def __init__(
@@ -127,7 +127,7 @@ class ChoiceNetwork(nn.Module):
 
 
 class GaussianCritic(nn.Module):
-    """The mean Q and the deviation of the return, each `[n]`, after one choice per observation."""
+    """Predicts the mean Q and the standard deviation of the return, each `[n]`, for a choice."""
 
     def __init__(
         self,
@@ -140,7 +140,7 @@ class GaussianCritic(nn.Module):
 
     def forward(self, observation: Mapping[str, Tensor], choice: Tensor) -> tuple[Tensor, Tensor]:
         mean, std = self.network(observation, choice[:, None])[:, 0].unbind(-1)
-        return mean, softplus(std) + _LEAST_STD
+        return mean, softplus(std) + _MIN_STD
 
     def q(self, observation: Mapping[str, Tensor], choices: Tensor) -> Tensor:
         """The mean alone, `[n, M]`, for choices `[n, M, ...]`."""

@@ -1,4 +1,4 @@
-"""From an observation of any space to a vector of numbers."""
+"""Encoders, which map an observation from any space to a feature vector."""
 
 import functools
 import itertools
@@ -14,28 +14,31 @@ from torch import Tensor, nn
 from batchers import TemporalDictTensor, flatten_space
 
 from .images import Axes, Image, image_axes
-from .own_agent import OwnAgent
-from .own_encoder import OwnEncoder
-from .scaling import OneScale, Standardized, scaling
+from .scaling import FixedScale, Standardized, scaling
+from .user_agent import UserAgent
+from .user_encoder import UserEncoder
 
-# From an observation space to a module that gives features `[n, size]`, and has that `size`.
+# Takes an observation space, and returns a module with features `[n, size]` and a `size` attribute.
 EncoderMaker = Callable[[Space[Any]], Any]
 
 
 class Encoders(nn.ModuleList):
-    """One encoder for each part of the frame. Called on an observation, it gives `[n, size]`.
+    """One encoder for each part of the frame. Their features are concatenated to `[n, size]`.
 
     Args:
-        observation_space: any.
-        image_size: the features that an image gives.
-        normalize: standardise numbers by running statistics, or else scale them by their bounds.
-        find_axes: tells from a part's space and key which axes are an image's sides, if any.
+        observation_space: any space.
+        image_size: the number of features per image.
+        normalize: whether to standardise inputs with running statistics. Otherwise they are scaled
+            by their bounds.
+        find_axes: takes a part's space and key, and returns the axes of the image's height and
+            width, or `None` if the part is not an image.
         pad_images: whether the convolutions pad an image whose last stride does not fit.
-        fixed_scale: the positions of the parts that get one fixed scale and no statistics.
-        honours_frame_mask: whether the agent masks its actions by the frame's `action_mask`.
+        fixed_scale: the indices of the parts that get one fixed scale instead of running
+            statistics.
+        respects_frame_mask: whether the agent masks its actions by the frame's `action_mask`.
         without: the keys of the frame that it does not read, such as `frame/velocity`.
-        info_spaces: the info keys that it reads too, with their spaces.
-        action_limit: the size from which the agent takes a bound of its actions for infinite.
+        info_spaces: the info keys that it also reads, with their spaces.
+        action_limit: the agent treats an action bound of this magnitude or more as infinite.
     """
 
     def __init__(
@@ -62,7 +65,7 @@ class Encoders(nn.ModuleList):
                 self.append(_OneHot(space, key))
             else:
                 axes = find_axes(space, key)
-                scale = OneScale(space) if i in fixed_scale else scaling(space, axes, normalize)
+                scale = FixedScale(space) if i in fixed_scale else scaling(space, axes, normalize)
                 self.append(Image(shape, axes, image_size, scale, pad_images) if axes else scale)
             self.size += getattr(self[-1], "size", math.prod(shape))
         self.only_images = all(isinstance(encoder, Image) for encoder in self)
@@ -74,23 +77,24 @@ class Encoders(nn.ModuleList):
 
 
 def ready_made(encoder: EncoderMaker | None, **settings: Any) -> EncoderMaker:
-    """`encoder` if it is the user's own, and otherwise `Encoders` with these further `settings`."""
+    """The user's `encoder` unchanged, or else `Encoders` with these additional `settings`."""
     encoder = encoder or Encoders
     is_ours = getattr(encoder, "func", encoder) is Encoders
     return functools.partial(encoder, **settings) if is_ours else encoder
 
 
 def shared(encoder: nn.Module) -> EncoderMaker:
-    """What gives a critic the features of the policy's `encoder`, which only the policy trains."""
-    return lambda _: _Borrowed(encoder)
+    """An encoder factory for a critic that reads the policy's `encoder` without training it."""
+    return lambda _: _SharedEncoder(encoder)
 
 
-class _Borrowed(nn.Module):
+class _SharedEncoder(nn.Module):
     def __init__(self, encoder: Any) -> None:
         super().__init__()
-        self._lent, self.size = (encoder,), encoder.size  # in a tuple, its weights are not ours
+        # The tuple keeps the encoder's weights from being registered as this module's parameters.
+        self._lent, self.size = (encoder,), encoder.size
 
-    def __deepcopy__(self, _: object) -> "_Borrowed":
+    def __deepcopy__(self, _: object) -> "_SharedEncoder":
         return self  # a target critic reads the same features
 
     @torch.no_grad()
@@ -99,12 +103,12 @@ class _Borrowed(nn.Module):
 
 
 def observe(batch: TemporalDictTensor, *networks: nn.Module) -> None:
-    """Add the frames of `batch` to the running statistics that `networks` standardise by."""
+    """Update the observation normalisation of `networks` with the frames of `batch`."""
     mask = batch.mask()
-    # A user's agent decides for itself what its layers observe.
-    layers = ([net] if isinstance(net, OwnAgent) else net.modules() for net in networks)
+    # A user's agent updates the statistics of its own layers.
+    layers = ([net] if isinstance(net, UserAgent) else net.modules() for net in networks)
     for module in itertools.chain(*layers):
-        if isinstance(module, OwnAgent | OwnEncoder):
+        if isinstance(module, UserAgent | UserEncoder):
             module.observe(batch)
         elif isinstance(module, Encoders):
             for key, encoder in zip(module.spaces, module, strict=True):
@@ -116,13 +120,13 @@ def observe(batch: TemporalDictTensor, *networks: nn.Module) -> None:
 
 
 def _input(encoder: nn.Module, frame: Tensor) -> Tensor:
-    """An image as it is, and anything else as `[n, numbers]`."""
-    as_it_is = frame.ndim == 2 or isinstance(encoder, Image)
-    return frame if as_it_is else frame.reshape(frame.shape[0], -1)
+    """Flatten `frame` to `[n, size]`, unless it is an image."""
+    keeps_shape = frame.ndim == 2 or isinstance(encoder, Image)
+    return frame if keeps_shape else frame.reshape(frame.shape[0], -1)
 
 
 class _OneHot(nn.Module):
-    """A Discrete or MultiDiscrete value, as one indicator per possibility."""
+    """One-hot encodes a Discrete or MultiDiscrete value."""
 
     ranges: Tensor
 
@@ -137,13 +141,16 @@ class _OneHot(nn.Module):
     def forward(self, frame: Tensor) -> Tensor:
         (low, high, offsets), values = self.ranges.unbind(), frame.long()
         if torch.compiler.is_compiling():
-            # A graph cannot branch, but it fails on a bad index. A worker then takes the step here.
+            # A compiled graph cannot raise conditionally, but it does fail on an index that is out
+            # of range. The worker then repeats the step in eager mode, which raises the error
+            # below.
             values = values.masked_fill(values.clamp(low, high) != values, 2**31)
         elif not values.clamp(low, high).equal(values):
             outside = values[(values.clamp(low, high) != values).any(1)][0].squeeze().tolist()
             raise ValueError(
-                f'The observation "{self._key}" is {outside}, which is not in {self._space}. Make '
-                "the environment and its space agree, also at an episode's last step."
+                f'The observation "{self._key}" is {outside}, which is not in {self._space}. The '
+                "environment's observations must lie in its observation space, even at an "
+                "episode's last step."
             )
         zeros = torch.zeros(frame.shape[0], self.size, device=frame.device)
         return zeros.scatter_(1, values + offsets, 1.0)

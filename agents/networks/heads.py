@@ -1,7 +1,8 @@
-"""From features to a distribution over one part of an action space.
+"""Policy heads, which map features to a distribution over one part of an action space.
 
-A head's `forward` gives the distribution's parameters, which an agent outputs. From those, `act`
-draws actions `[n, ...]`, and `log_prob`, `entropy` and `kl` give one number per step.
+A head's `forward` returns the distribution's parameters, which the agent outputs. Given those
+parameters, `act` samples actions `[n, ...]`, and `log_prob`, `entropy` and `kl` return one number
+per step.
 """
 
 import functools
@@ -21,8 +22,8 @@ from batchers.distributions import Categorical, Gaussian
 from .layers import linear
 from .masks import mask_of
 
-_MOST_CHOICES = 4096  # per number of an integer Box
-_NO_BOUND = 1e18  # a bound beyond this, such as the largest float32, stands for none
+_MAX_CHOICES = 4096  # per element of an integer Box
+_NO_BOUND = 1e18  # a larger bound, such as the float32 maximum, counts as infinite
 
 
 class Heads(nn.ModuleList):
@@ -54,23 +55,23 @@ class Heads(nn.ModuleList):
         return zip(self, (mask[:, start:stop] for start, stop in ends), strict=True)
 
     def log_prob(self, output: Mapping[str, Tensor], actions: Mapping[str, Tensor]) -> Tensor:
-        """log π(a|s) of the whole action, one per step."""
+        """log π(a|s) of the joint action, one per step."""
         heads: Iterable[Any] = self
         return _total(head.log_prob(output, actions[head.key]) for head in heads)
 
     def entropy(self, output: Mapping[str, Tensor]) -> Tensor:
-        """The entropy of the whole action, one per step."""
+        """The entropy of the joint action, one per step."""
         heads: Iterable[Any] = self
         return _total(head.entropy(output) for head in heads)
 
     def kl(self, old: Mapping[str, Tensor], new: Mapping[str, Tensor]) -> Tensor:
-        """KL(old ‖ new) of the whole action, one per step."""
+        """KL(old ‖ new) of the joint action, one per step."""
         heads: Iterable[Any] = self
         return _total(head.kl(old, new) for head in heads)
 
 
 class ChoiceHead(nn.Module):
-    """Independent choices: Discrete, MultiDiscrete, MultiBinary, or a Box of integers."""
+    """Independent categoricals, for Discrete, MultiDiscrete, MultiBinary, or a Box of integers."""
 
     start: Tensor
     impossible: Tensor
@@ -80,14 +81,15 @@ class ChoiceHead(nn.Module):
         super().__init__()
         self.key, self.logits_key = key, "logits" + key.removeprefix("action")
         start, counts = _choices(space, key)
-        self.shape = (*counts.shape, int(counts.max()))  # shorter choices are padded
+        self.shape = (*counts.shape, int(counts.max()))  # smaller choices are padded
         if n_features is not None:
             self.layer = linear(n_features, math.prod(self.shape), gain=0.01)
         impossible = np.arange(self.shape[-1]) >= counts[..., None]
         self.register_buffer("start", torch.as_tensor(start), persistent=False)
         self.register_buffer("impossible", torch.as_tensor(impossible), persistent=False)
         self.padded, self.shifted = bool(impossible.any()), bool(start.any())
-        # A mask lists the values of one choice after another. This is where each logit's entry is.
+        # An action mask concatenates the masks of all choices. `places` holds the index of each
+        # logit's entry in it.
         self.n_choices = int(counts.sum())
         places = np.cumsum(~impossible).reshape(self.shape) - 1
         self.register_buffer("places", torch.as_tensor(places), persistent=False)
@@ -96,9 +98,9 @@ class ChoiceHead(nn.Module):
         return self._masked(self.layer(features), action_mask)
 
     def read(self, output: Mapping[str, Tensor], action_mask: Tensor | None) -> dict[str, Tensor]:
-        """What `forward` gives, from the logits that a user's agent has output."""
+        """The equivalent of `forward`, for the logits that a user's agent has output."""
         logits = output[self.logits_key].flatten(1)
-        if self.padded and logits.shape[1] == self.n_choices:  # one choice after another
+        if self.padded and logits.shape[1] == self.n_choices:  # the choices are concatenated
             logits = logits[:, self.places]
         return self._masked(logits, action_mask)
 
@@ -111,7 +113,8 @@ class ChoiceHead(nn.Module):
             logits = logits.reshape(-1, *self.shape)
         if self.padded:
             logits = logits.masked_fill(self.impossible, torch.finfo(logits.dtype).min)
-        # The mask goes into the logits, so that the loss uses the distribution that acted.
+        # The mask is applied to the logits, so that the loss sees the distribution that chose the
+        # action.
         return {
             self.logits_key: Categorical(logits=logits, action_mask=self._legal(action_mask)).logits
         }
@@ -135,18 +138,22 @@ class ChoiceHead(nn.Module):
         return self._joint(before.kl(after))
 
     def _legal(self, action_mask: Tensor | None) -> Tensor | None:
-        """A flat mask `[n, n_choices]`, in the shape of the logits."""
+        """Rearrange a flat mask `[n, n_choices]` to the shape of the logits."""
         if action_mask is None or len(self.shape) == 1:
             return action_mask
         return action_mask[:, self.places].bool() & ~self.impossible
 
-    def _joint(self, each: Tensor) -> Tensor:
+    def _joint(self, per_choice: Tensor) -> Tensor:
         """The sum over the independent choices of one action."""
-        return each.sum(tuple(range(1 - len(self.shape), 0))) if len(self.shape) > 1 else each
+        return (
+            per_choice.sum(tuple(range(1 - len(self.shape), 0)))
+            if len(self.shape) > 1
+            else per_choice
+        )
 
 
 class GaussianHead(nn.Module):
-    """A Box of floats. Where it has bounds, the first policy is centred on it and as wide."""
+    """A diagonal Gaussian for a Box of floats. It starts centred on the bounds, and as wide."""
 
     centre: Tensor
     scale: Tensor
@@ -169,7 +176,7 @@ class GaussianHead(nn.Module):
         return {self.mean_key: mean, self.std_key: self.log_std.expand_as(mean)}
 
     def read(self, output: Mapping[str, Tensor], action_mask: Tensor | None) -> dict[str, Tensor]:
-        """What `forward` gives, from the mean and the `log_std` that a user's agent has output."""
+        """The equivalent of `forward`, for the mean and `log_std` from a user's agent."""
         mean, size = output[self.mean_key], len(self.scale)
         log_std = output[self.std_key].expand_as(mean)  # it may be the same for all rows
         return {self.mean_key: mean.reshape(-1, size), self.std_key: log_std.reshape(-1, size)}
@@ -198,7 +205,7 @@ class GaussianHead(nn.Module):
 
 
 class BoxScale(nn.Module):
-    """Maps `size` numbers from -1 to 1 onto a Box of floats with bounds, for `algorithm`."""
+    """Maps `size` numbers in [-1, 1] onto a bounded Box of floats. Errors name `algorithm`."""
 
     low: Tensor
     high: Tensor
@@ -227,7 +234,7 @@ def per_row(condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
 
 
 def n_choices(space: Space[Any], key: str) -> int:
-    """The entries that the action `key` has in an action mask."""
+    """The number of entries that the action `key` has in an action mask."""
     return 0 if np.dtype(space.dtype).kind == "f" else int(_choices(space, key)[1].sum())
 
 
@@ -241,7 +248,7 @@ def _choose(policy: Categorical | Gaussian, stochastic: Tensor | None) -> Tensor
 
 
 def _choices(space: Any, key: str) -> tuple[Any, Any]:
-    """The first value and the number of values of each number in an action, as int64 arrays."""
+    """The first value and the number of values of each element of an action, as int64 arrays."""
     if isinstance(space, spaces.Discrete):
         return np.array(space.start, np.int64), np.array(space.n, np.int64)
     if isinstance(space, spaces.MultiDiscrete):
@@ -249,10 +256,10 @@ def _choices(space: Any, key: str) -> tuple[Any, Any]:
     if isinstance(space, spaces.MultiBinary):
         return np.zeros(space.shape, np.int64), np.full(space.shape, 2, np.int64)
     counts = np.asarray(space.high.astype(float) - space.low + 1)
-    if counts.max() > _MOST_CHOICES:
+    if counts.max() > _MAX_CHOICES:
         raise ValueError(
-            f'"{key}" is {space}, with more than {_MOST_CHOICES} integers to choose from. Offer a '
-            "Box of floats instead, and round in gymnasium.wrappers.TransformAction."
+            f'"{key}" is {space}, with more than {_MAX_CHOICES} integers to choose from. Use a '
+            "Box of floats instead, and round the actions with gymnasium.wrappers.TransformAction."
         )
     return space.low.astype(np.int64), counts.astype(np.int64)
 

@@ -1,4 +1,4 @@
-"""Which observations are images, and the convolutions that read them."""
+"""Detects image observations, and encodes them with convolutions."""
 
 import math
 from typing import Any, Literal
@@ -11,13 +11,13 @@ from .layers import linear
 Layout = Literal["auto", "channels_first", "channels_last", "flat"]
 Axes = tuple[int, int]
 
-_SMALLEST_SIDE = 5  # that the small convolutions can read
-_LARGE_SIDE = 36  # from which the convolutions of Mnih et al. (2015) fit
-_LARGEST_FLAT = 2**16  # numbers of an ambiguous shape that linear layers can read instead
+_MIN_SIDE = 5  # the smallest image side that the small convolutions accept
+_LARGE_SIDE = 36  # the smallest side that the convolutions of Mnih et al. (2015) accept
+_MAX_FLAT_SIZE = 2**16  # up to this size, an ambiguous shape is flattened instead
 
 
 def image_axes(space: Any, key: str, layout: Layout = "auto") -> Axes | None:
-    """The axes of `space` that are an image's height and width, or `None` if it is no image.
+    """The axes of `space` that are an image's height and width, or `None` for a non-image.
 
     All other axes are channels or stacked frames.
     """
@@ -25,36 +25,36 @@ def image_axes(space: Any, key: str, layout: Layout = "auto") -> Axes | None:
     if layout == "flat" or not 2 <= len(shape) <= 4:
         return None
     if len(shape) == 2:
-        is_picture = min(shape) >= _LARGE_SIDE and space.dtype == np.uint8
-        return (0, 1) if is_picture or (layout != "auto" and min(shape) >= _SMALLEST_SIDE) else None
+        is_grayscale = min(shape) >= _LARGE_SIDE and space.dtype == np.uint8
+        return (0, 1) if is_grayscale or (layout != "auto" and min(shape) >= _MIN_SIDE) else None
     *_, a, b, c = shape  # a stack of frames has one more axis in front
     if layout != "auto":
         channels_last = layout == "channels_last"
-    elif min(a, b, c) < _SMALLEST_SIDE:
+    elif min(a, b, c) < _MIN_SIDE:
         channels_last = c < a
-    elif (a == b) != (b == c):  # two equal neighbours are the sides of a square
+    elif (a == b) != (b == c):  # two equal adjacent axes are the sides of a square image
         channels_last = a == b
     elif min(a, c) < _LARGE_SIDE <= min(b, max(a, c)):
         channels_last = c < a
-    elif math.prod(shape) <= _LARGEST_FLAT:
-        return None  # linear layers assume nothing about which numbers are neighbours
+    elif math.prod(shape) <= _MAX_FLAT_SIZE:
+        return None  # linear layers assume nothing about which inputs are adjacent
     else:
         raise ValueError(
-            f'"{key}" has shape {shape}, which does not tell which axes are the sides of an '
-            "image. Give --image-layout channels_first, channels_last or flat, or your own encoder."
+            f'"{key}" has shape {shape}, so it is unclear which axes are the image\'s height and '
+            "width. Give --image-layout channels_first, channels_last or flat, or your own encoder."
         )
     height = len(shape) - (3 if channels_last else 2)
-    return (height, height + 1) if min(shape[height : height + 2]) >= _SMALLEST_SIDE else None
+    return (height, height + 1) if min(shape[height : height + 2]) >= _MIN_SIDE else None
 
 
 class Image(nn.Module):
     """The convolutions of Mnih et al. (2015), or two small ones for a grid under 36 x 36.
 
     Args:
-        shape: of one observation.
-        axes: its height and its width.
+        shape: the shape of one observation.
+        axes: the axes of its height and its width.
         size: the number of features.
-        numbers: scales the pixels `[n, H, W, channels]`.
+        numbers: the module that normalises the pixels `[n, H, W, channels]`.
         pad: whether to pad where a stride does not fit, so that no row or column goes unread.
     """
 
@@ -69,7 +69,7 @@ class Image(nn.Module):
         large, small = [(32, 8, 4), (64, 4, 2), (64, 3, 1)], [(16, 3, 1), (32, 3, 2)]
         layers: list[nn.Module] = []
         for width, kernel, stride in large if min(sides) >= _LARGE_SIDE else small:
-            # A convolution pads both ends, so half of what the last stride lacks is enough.
+            # A convolution pads both ends, so each end needs half of the missing pixels.
             padding: Any = tuple(math.ceil((kernel - side) % stride / 2) * pad for side in sides)
             layers += [nn.Conv2d(channels, width, kernel, stride, padding), nn.ReLU()]
             padded = (side + 2 * extra for side, extra in zip(sides, padding, strict=True))
@@ -83,5 +83,5 @@ class Image(nn.Module):
         return self.layers(self.numbers(self.pixels(frame)).permute(0, 3, 1, 2))
 
     def pixels(self, frame: Tensor) -> Tensor:
-        """`[n, H, W, channels]`."""
+        """Rearrange `frame` to `[n, H, W, channels]`."""
         return frame.permute(self.order).reshape(frame.shape[0], *self.sides, self.channels)

@@ -1,4 +1,4 @@
-"""The layers that agents are built of."""
+"""The building blocks of the agents' networks, and target networks."""
 
 import copy
 import itertools
@@ -14,7 +14,7 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 def linear(n_in: int, n_out: int, gain: float = math.sqrt(2)) -> nn.Linear:
-    """A layer with orthogonal weights of scale `gain`, and no bias to begin with."""
+    """A layer with orthogonal weights of scale `gain`, and a bias that starts at zero."""
     layer = nn.Linear(n_in, n_out)
     nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
@@ -29,11 +29,11 @@ def layer_widths(hidden_size: int, net_arch: Sequence[int] | None, n_layers: int
 class Trunk(nn.Module):
     """An encoder, then layers of these `widths`. With a `cell`, the last of them is recurrent.
 
-    The first layer takes `extra` numbers beside the encoder's features.
+    The first layer takes `extra` inputs in addition to the encoder's features.
 
     Attributes:
-        size: the number of features that it gives.
-        state_size: that of its state; 0 without a cell.
+        size: the number of output features.
+        state_size: the size of the hidden state, or 0 without a cell.
     """
 
     def __init__(
@@ -41,9 +41,11 @@ class Trunk(nn.Module):
     ) -> None:
         super().__init__()
         if cell and not widths:
-            raise ValueError("net_arch is empty, but a memory is its last layer. Give a width.")
+            raise ValueError(
+                "net_arch is empty, but a recurrent network needs at least one layer. Give a width."
+            )
         self.encoders, sizes = encoders, [encoders.size + extra, *widths]
-        # Checkpoints know the first two layers by these names.
+        # The names of the first two layers are keys in stored checkpoints.
         self._names = ["first", "second", *(f"layer{i}" for i in range(3, len(sizes)))]
         del self._names[len(widths) :]
         kinds: dict[Cell | None, Any] = {None: linear, "gru": nn.GRUCell, "lstm": nn.LSTMCell}
@@ -53,11 +55,11 @@ class Trunk(nn.Module):
         self.state_size = {None: 0, "gru": self.size, "lstm": 2 * self.size}[cell]
 
     def forward(self, x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """From what the encoder gave to features `[n, size]` and the next state, if it has one."""
+        """Map the encoder's output to features `[n, size]` and the next hidden state, if any."""
         for layer in (getattr(self, name) for name in self._names):
             if isinstance(layer, nn.LSTMCell) and state is not None:
-                x, memory = layer(x, state.chunk(2, 1))
-                state = torch.cat([x, memory], 1)
+                x, cell_state = layer(x, state.chunk(2, 1))
+                state = torch.cat([x, cell_state], 1)
             elif isinstance(layer, nn.GRUCell):
                 x = state = layer(x, state)
             else:
@@ -65,16 +67,16 @@ class Trunk(nn.Module):
         return x, state
 
     def sequence(self, x: Tensor, state: Tensor) -> Tensor:
-        """The features `[n, L, size]` for L steps `[n, L, ...]` from `state`. It needs a cell."""
+        """Unroll the cell from `state` over `x` `[n, L, ...]`. Returns features `[n, L, size]`."""
         *layers, cell = (getattr(self, name) for name in self._names)
         for layer in layers:
             x = layer(x).tanh()
         parts = [part.contiguous() for part in state[None].split(self.size, 2)]
-        return _over_time(cell)(x, tuple(parts) if len(parts) > 1 else parts[0])[0]
+        return _sequence_layer(cell)(x, tuple(parts) if len(parts) > 1 else parts[0])[0]
 
 
-def _over_time(cell: nn.GRUCell | nn.LSTMCell) -> nn.Module:
-    """A layer that takes whole sequences, with the very weights of `cell`."""
+def _sequence_layer(cell: nn.GRUCell | nn.LSTMCell) -> nn.Module:
+    """An `nn.GRU` or `nn.LSTM` that shares the weights of `cell`, for whole sequences."""
     kind = nn.GRU if isinstance(cell, nn.GRUCell) else nn.LSTM
     layer = kind(cell.input_size, cell.hidden_size, batch_first=True, device="meta")
     for name, weight in cell.named_parameters():
@@ -83,7 +85,7 @@ def _over_time(cell: nn.GRUCell | nn.LSTMCell) -> nn.Module:
 
 
 class MLP(nn.ModuleList):
-    """Linear layers of these `sizes`, from the input's to the output's, with `between` between."""
+    """Linear layers of these `sizes`, from input to output, with the activation `between`."""
 
     def __init__(self, sizes: Sequence[int], between: Callable[[Tensor], Tensor]) -> None:
         super().__init__(itertools.starmap(nn.Linear, itertools.pairwise(sizes)))
@@ -96,18 +98,18 @@ class MLP(nn.ModuleList):
 
 
 def target_of(network: Network) -> Network:
-    """A copy of `network` that no loss can reach, and that changes only by `polyak_update`."""
+    """A target network: a frozen copy of `network`, which only `polyak_update` changes."""
     return copy.deepcopy(network).requires_grad_(False).eval()
 
 
 @torch.no_grad()
 def polyak_update(target: nn.Module, network: nn.Module, tau: float) -> None:
-    """Polyak averaging: move each weight of `target` the share `tau` of the way to `network`'s.
+    """Polyak averaging: set each weight of `target` to (1 - tau) * target + tau * network.
 
     Buffers, such as the running statistics of a normaliser or of BatchNorm, are copied.
     """
     for old, new in zip(target.parameters(), network.parameters(), strict=True):
         if new.is_floating_point():
             old.lerp_(new, tau)
-    for kept, latest in zip(target.buffers(), network.buffers(), strict=True):
-        kept.copy_(latest)
+    for old_buffer, new_buffer in zip(target.buffers(), network.buffers(), strict=True):
+        old_buffer.copy_(new_buffer)

@@ -1,4 +1,4 @@
-"""Which actions there are, and where an observation says which of them are legal."""
+"""Reads action masks from observations, and checks that an action space is discrete."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,10 +11,10 @@ _IN_FRAME = "frame/action_mask"
 
 
 def mask_of(observation: Mapping[str, Tensor], n_choices: int, encoder: nn.Module) -> Tensor | None:
-    """`[n, n_choices]`, from the info entry or the frame's part named `action_mask`, or `None`.
+    """The `action_mask` `[n, n_choices]` from the info dict or the frame, or `None`.
 
-    An action of several choices has their masks one after another. The agent's `encoder` may say
-    that the frame's mask is only an input.
+    If an action consists of several choices, their masks are concatenated. The agent's `encoder`
+    can declare that a mask in the frame is an ordinary input, which masks nothing.
     """
     if "action_mask" in observation:
         parts = [observation["action_mask"]]
@@ -28,9 +28,9 @@ def mask_of(observation: Mapping[str, Tensor], n_choices: int, encoder: nn.Modul
     mask = torch.cat([row.bool() for row in rows], 1) if len(rows) > 1 else rows[0]
     if mask.shape[1] != n_choices:
         raise ValueError(
-            f'"action_mask" has shape {list(parts[0].shape[1:])}, not [{n_choices}]. Have the '
-            "environment give one entry for each value of each choice, from reset on, or do not "
-            "ask for it."
+            f'"action_mask" has shape {list(parts[0].shape[1:])}, not [{n_choices}]. The '
+            "environment must give one entry for each value of each choice, at reset and at every "
+            "step. Otherwise turn action masking off."
         )
     return mask
 
@@ -41,7 +41,7 @@ def require_discrete(action_space: Space[Any]) -> tuple[int, int]:
         bounded = isinstance(action_space, spaces.Box) and action_space.is_bounded()
         others = "ddpg or ppo" if bounded and "float" in str(action_space.dtype) else "ppo"
         raise ValueError(
-            f"dqn cannot act in {action_space}: it needs a Discrete space, to value each "
-            f"action. Use {others} for this environment."
+            f"dqn cannot act in {action_space}: it needs a Discrete space, to compute a Q-value "
+            f"for each action. Use {others} for this environment."
         )
     return int(action_space.start), int(action_space.n)

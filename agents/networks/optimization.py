@@ -1,4 +1,4 @@
-"""What the algorithms' updates share: a gradient step, minibatches, and how many are due."""
+"""Helpers for the algorithms' updates: gradient steps, minibatches and the update-to-data ratio."""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from batchers import DictTensor, TemporalDictTensor
 from batchers.losses import masked_normalize
 from batchers.normalization import RewardNormalizer
 
-from .collectives import average_gradients, gathered, joined, loss_over, n_ranks, rank
+from .collectives import all_gather, all_gather_cat, average_gradients, loss_over, n_ranks, rank
 
 Rows = TypeVar("Rows", bound=DictTensor)
 
@@ -22,10 +22,11 @@ def gradient_step(
     max_grad_norm: float = math.inf,
     n_steps: int | None = None,
 ) -> None:
-    """Minimise `loss` by one step, and give gradients to the optimizer's own weights only.
+    """Take one optimizer step on `loss`. Only the optimizer's own parameters get gradients.
 
-    Under `torchrun`, the gradients of all ranks are averaged. Each counts by the `n_steps` that its
-    loss is a mean over: by default, those of the current minibatch, or else of the current batch.
+    Under `torchrun`, the gradients of all ranks are averaged. Each rank's gradient is weighted by
+    `n_steps`, the number of steps that its loss averages over. That defaults to the size of the
+    current minibatch, or else of the current batch.
     """
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     weights = [weight for weight in weights if weight.requires_grad]
@@ -46,56 +47,59 @@ def adam(network: torch.nn.Module, learning_rate: float) -> torch.optim.Adam:
 
 
 def minibatches(data: Rows, n_rows: int, n_epochs: int) -> Iterator[Rows]:
-    """Each row of `data` once per epoch, shuffled, in equal parts of at most `n_rows`.
+    """Yield `n_epochs` shuffled passes over `data`, in equal minibatches of at most `n_rows`.
 
-    Several ranks shuffle all their rows as one, and each gets its own rows of a minibatch. A rank
-    that has none gets a stand-in, whose gradient `gradient_step` gives no weight.
+    Under `torchrun`, the rows of all ranks are shuffled together, and each rank gets its own rows
+    of each minibatch. A rank without any gets a placeholder row, whose gradient has no weight in
+    `gradient_step`.
     """
-    counts = gathered(data.n_elems())
+    counts = all_gather(data.n_elems())
     first, total = sum(counts[: rank()]), sum(counts)
     for _ in range(n_epochs):
-        for rows in gathered(torch.randperm(total))[0].tensor_split(math.ceil(total / n_rows)):
+        for rows in all_gather(torch.randperm(total))[0].tensor_split(math.ceil(total / n_rows)):
             if len(counts) == 1:
                 yield data[rows]
                 continue
-            part = data[rows[(rows >= first) & (rows < first + data.n_elems())] - first]
-            with loss_over(n_real_steps(part)):
-                yield part if part.n_elems() else data[:1]
+            minibatch = data[rows[(rows >= first) & (rows < first + data.n_elems())] - first]
+            with loss_over(n_real_steps(minibatch)):
+                yield minibatch if minibatch.n_elems() else data[:1]
 
 
 def n_real_steps(data: DictTensor) -> int:
-    """The steps of a batch without its padding, or the rows of anything else."""
+    """The number of valid steps in a padded batch, or the number of rows in a flat one."""
     return int(data.lengths.sum()) if isinstance(data, TemporalDictTensor) else data.n_elems()
 
 
 def standardized(values: Tensor, mask: Tensor) -> Tensor:
-    """`masked_normalize`, over the real steps of all ranks."""
+    """Normalise `values` to mean 0 and standard deviation 1, over the valid steps of all ranks."""
     if n_ranks() == 1:
         return masked_normalize(values, mask)
-    variance, mean = torch.var_mean(joined(values[mask]), correction=0)
+    variance, mean = torch.var_mean(all_gather_cat(values[mask]), correction=0)
     return torch.where(mask, (values - mean) / (variance + 1e-16).sqrt(), 0)
 
 
 def observe_rewards(normalizer: RewardNormalizer, batch: TemporalDictTensor) -> None:
-    """`normalizer.observe`, on the batches of all ranks."""
+    """Update `normalizer` with the rewards in the batches of all ranks."""
     if n_ranks() > 1:
-        own = batch.select("_reward", "episode_start").to("cpu")
-        own.info = own.info.select(own.info.keys() & {"env_index", "player"})
-        own.info["env_index"] = own.info["env_index"] * n_ranks() + rank()
-        batch = TemporalDictTensor.cat(gathered(own))
+        local = batch.select("_reward", "episode_start").to("cpu")
+        local.info = local.info.select(local.info.keys() & {"env_index", "player"})
+        local.info["env_index"] = local.info["env_index"] * n_ranks() + rank()
+        batch = TemporalDictTensor.cat(all_gather(local))
     normalizer.observe(batch)
 
 
 def updates_due(step: int, n_new: int, updates_per_step: float, learning_starts: int) -> range:
-    """The numbers of the updates that `n_new` more steps pay for, once `step` have been taken.
+    """The indices of the gradient steps that fall due between `step` and `step + n_new`.
 
-    They depend on the steps alone, so a run does the same on a fast and on a slow machine.
+    They follow from the update-to-data ratio `updates_per_step` and the step counts alone, so a run
+    gives the same result on fast and slow machines.
     """
     before, after = (max(0, steps - learning_starts) for steps in (step, step + n_new))
     return range(int(before * updates_per_step), int(after * updates_per_step))
 
 
 def explained_variance(value: Tensor, target: Tensor) -> Tensor:
-    """1 - Var(target - value) / Var(target), for `[N]`: 1 if the critic is perfect."""
-    error, spread = (x.detach().var(correction=0) for x in (target - value, target))
-    return torch.where(spread > 0, 1 - error / spread, 0)
+    """1 - Var(target - value) / Var(target), for `[N]` inputs. It is 1 if the critic is perfect."""
+    error_variance = (target - value).detach().var(correction=0)
+    target_variance = target.detach().var(correction=0)
+    return torch.where(target_variance > 0, 1 - error_variance / target_variance, 0)

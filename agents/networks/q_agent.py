@@ -1,4 +1,4 @@
-"""The agent that DQN trains: a value for each action."""
+"""The agent that DQN trains, which outputs a Q-value for each action."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,20 +16,23 @@ from .masks import mask_of, require_discrete
 
 
 class QAgent(Agent):
-    """Outputs `action` and `q` `[n, A]`, and honours an `action_mask` in the observation.
+    """Outputs `action` and `q` `[n, A]`, and respects an `action_mask` in the observation.
 
-    It takes any legal action with the probability `agent_info["epsilon"]`, else the best one.
-    Without that entry, or where `agent_info["stochastic"]` is false, it is greedy.
+    It is epsilon-greedy: it takes a random legal action with the probability
+    `agent_info["epsilon"]`, and otherwise the best one. Without that entry, or where
+    `agent_info["stochastic"]` is false, it is greedy.
 
     Args:
-        observation_space: images get the network of Mnih et al. (2015): convolutions, 512 units.
-        action_space: a Discrete one.
-        hidden_size: the width of the two layers that anything else gets.
-        normalize_observation: whether to standardise numbers by running statistics.
+        observation_space: any space. Images get the network of Mnih et al. (2015), which has
+            convolutions and a layer of 512 units.
+        action_space: a Discrete space.
+        hidden_size: the width of the two hidden layers, for observations other than images.
+        normalize_observation: whether to standardise observations with running statistics.
         encoder: as for `ActorCritic`.
-        net_arch: likewise.
+        net_arch: as for `ActorCritic`.
         cell: `"gru"` or `"lstm"` makes the last of those layers recurrent. As in R2D2, the agent
-            then also reads its last action, and its network gives values on a `compressed` scale.
+            then also reads its last action, and its network predicts rescaled values (see
+            `compressed`).
     """
 
     def __init__(
@@ -61,21 +64,23 @@ class QAgent(Agent):
         return {"memory": weight.new_zeros(n, self.memory.state_size)} if self.memory else {}
 
     def q(self, observation: Mapping[str, Tensor]) -> Tensor:
-        """The value of each action, `[n, A]`, legal or not, for an agent without memory."""
+        """The Q-values `[n, A]` of all actions, legal or not. The agent must not be recurrent."""
         if self.memory:
-            raise ValueError("This agent has a memory, so it needs whole rows. Use replay.")
+            raise ValueError(
+                "This agent is recurrent, so it needs whole sequences. Use batchers.replay."
+            )
         return self.layers(self.encoders(observation))
 
     def action_mask(self, observation: Mapping[str, Tensor]) -> Tensor | None:
-        """Which actions are legal, `[n, A]`; `None` if the observation does not say."""
+        """The mask `[n, A]` of legal actions, or `None` if the observation has no mask."""
         return mask_of(observation, self.n_actions, self.encoders)
 
     def forward(
         self, state: DictTensor, observation: DictTensor, agent_info: DictTensor
     ) -> tuple[dict[str, Tensor], DictTensor]:
         if self.memory:
-            features, memory = self.memory(self._inputs(observation), state["memory"])
-            q, state = _expanded(self.layers(features)), DictTensor({"memory": memory})
+            features, hidden = self.memory(self._inputs(observation), state["memory"])
+            q, state = _uncompressed(self.layers(features)), DictTensor({"memory": hidden})
         else:
             q = self.q(observation)
         action_mask = self.action_mask(observation)
@@ -85,23 +90,23 @@ class QAgent(Agent):
     def forward_sequence(
         self, state: DictTensor, observation: DictTensor, agent_info: DictTensor
     ) -> dict[str, Tensor]:
-        assert self.memory is not None  # without one, `replay` takes all steps in one pass
+        assert self.memory is not None  # `replay` calls this only for a recurrent agent
         steps = {key: value.flatten(0, 1) for key, value in observation.items()}
         encoded = self._inputs(steps).unflatten(0, observation["episode_start"].shape)
-        return {"q": _expanded(self.layers(self.memory.sequence(encoded, state["memory"])))}
+        return {"q": _uncompressed(self.layers(self.memory.sequence(encoded, state["memory"])))}
 
     def _inputs(self, observation: Mapping[str, Tensor]) -> Tensor:
-        """The encoder's features and the last action, one-hot. An episode's start has none."""
+        """The encoder's features and the one-hot last action, which is zero at a reset."""
         features, last = self.encoders(observation), observation["last_action"] - self.start
         taken = last[:, None] == torch.arange(self.n_actions, device=last.device)
         return torch.cat([features, (taken & ~observation["episode_start"][:, None]).float()], 1)
 
 
 def compressed(value: Tensor) -> Tensor:
-    """sign(x) (√(|x| + 1) - 1), on which errors of large and small values count more alike."""
+    """Value rescaling, sign(x) (√(|x| + 1) - 1), so that large values do not dominate the loss."""
     return value / ((value.abs() + 1).sqrt() + 1)
 
 
-def _expanded(value: Tensor) -> Tensor:
+def _uncompressed(value: Tensor) -> Tensor:
     """The inverse of `compressed`."""
     return value * (value.abs() + 2)

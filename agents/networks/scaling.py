@@ -1,4 +1,4 @@
-"""Brings observed numbers to a size that a network learns from, whatever their unit and dtype.
+"""Scales observations to a range that suits a network, whatever their units and dtype.
 
 Each module maps `[n, *shape]` to floats of that shape.
 """
@@ -12,15 +12,16 @@ from torch import Tensor, nn
 
 from batchers.normalization import ObservationNormalizer
 
-from .collectives import joined
+from .collectives import all_gather_cat
 
-_MOST_PIXELS = 2**20  # numbers per batch that an image's statistics are taken from
+_MAX_PIXELS = 2**20  # the most values per batch that go into an image's statistics
 
 
 class Standardized(ObservationNormalizer):
-    """Each number of a vector, or each channel of an image, less its mean, over its deviation.
+    """Standardises each element of a vector, or each channel of an image, by running statistics.
 
-    Until it has observed a batch, the bounds `low` and `high` `[size]` stand in for both.
+    Until it has observed a batch, it uses `low` `[size]` as the mean and `high - low` as the
+    standard deviation.
     """
 
     def __init__(self, low: Tensor, high: Tensor) -> None:
@@ -31,12 +32,12 @@ class Standardized(ObservationNormalizer):
     def observe(self, x: Tensor, /) -> None:
         """Add vectors `[n, size]`, or images `[n, H, W, size]`, to the statistics of all ranks."""
         if x.ndim > 2:
-            x = x[:: 1 + x.numel() // _MOST_PIXELS]
-        super().observe(joined(x.reshape(-1, len(self.mean))))
+            x = x[:: 1 + x.numel() // _MAX_PIXELS]
+        super().observe(all_gather_cat(x.reshape(-1, len(self.mean))))
 
 
 class Bounded(nn.Module):
-    """Maps `low` to 0 and `high` to 1, each `[size]`. It learns nothing."""
+    """Maps `low` to 0 and `high` to 1, each `[size]`. It keeps no statistics."""
 
     low: Tensor
     span: Tensor
@@ -50,8 +51,8 @@ class Bounded(nn.Module):
         return (x.float() - self.low) / self.span
 
 
-class OneScale(nn.Module):
-    """One scale for all numbers of a space. It maps bounded integers to 0 to 1."""
+class FixedScale(nn.Module):
+    """Applies one fixed scale to all elements of a space. Bounded integers are mapped to [0, 1]."""
 
     def __init__(self, space: Any) -> None:
         super().__init__()
@@ -67,15 +68,15 @@ class OneScale(nn.Module):
 
 
 def scaling(space: Any, image_axes: tuple[int, int] | None, normalize: bool) -> nn.Module:
-    """The module for the numbers of `space`. With `image_axes`, it has one scale per channel."""
+    """The module that scales values of `space`. With `image_axes`, it scales per channel."""
     is_image = image_axes is not None
     low = np.full(space.shape, getattr(space, "low", 0), float).min(image_axes or ()).ravel()
     high = np.full(space.shape, getattr(space, "high", 1), float).max(image_axes or ()).ravel()
     floats = np.dtype(space.dtype).kind == "f"
     are_bits = isinstance(space, spaces.MultiBinary) or space.dtype == bool
     if are_bits or (floats and not (normalize or is_image)):
-        return OneScale(space)
-    # A vector of floats is seldom as wide as its bounds, and a wide range stands for "no bound".
+        return FixedScale(space)
+    # Float vectors rarely fill their bounds, and a very wide range means that there is no bound.
     known = (low < high) & (high < low + 2**30) & (is_image or not floats)
     ends = (torch.tensor(np.where(known, *end).tolist()) for end in ((low, 0.0), (high, 1.0)))
     return (Standardized if normalize else Bounded)(*ends)

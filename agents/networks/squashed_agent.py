@@ -1,4 +1,4 @@
-"""The agent that soft actor-critic trains. It knows actions only as numbers from -1 to 1."""
+"""The agent that soft actor-critic trains: a tanh-squashed Gaussian policy."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,17 +16,17 @@ from .layers import MLP, layer_widths
 
 
 class SquashedAgent(Agent):
-    """Outputs `action` in the space's bounds, and the same as `unit_action` `[n, D]` from -1 to 1.
+    """Outputs `action`, and `unit_action` `[n, D]`, which is that action scaled to [-1, 1].
 
     It samples from its policy. Where `agent_info["stochastic"]` is false it plays the policy's
-    mode, and where `agent_info["uniform"]` is true it acts at random.
+    mode, and where `agent_info["uniform"]` is true it takes uniformly random actions.
 
     Args:
-        observation_space: any.
+        observation_space: any space.
         action_space: a Box of floats with finite bounds.
-        hidden_size: the width of its two layers.
+        hidden_size: the width of its two hidden layers.
         encoder: as for `ActorCritic`.
-        net_arch: likewise.
+        net_arch: as for `ActorCritic`.
     """
 
     def __init__(

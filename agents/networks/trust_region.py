@@ -16,18 +16,20 @@ def trust_region_step(
     n_rounds: int,
     share: float = 1.0,
 ) -> float:
-    """Lower a loss as far as a KL divergence of `target_kl` allows, by changing `weights`.
+    """Update `weights` to reduce a loss as far as a KL divergence of `target_kl` allows.
 
     Args:
         weights: the policy's parameters. Frozen and unused ones stay as they are.
-        loss_and_kl: computes both at the weights as they are. At first the divergence is zero.
+        loss_and_kl: computes the loss and the KL divergence at the current weights. The divergence
+            must be zero at the initial weights.
         target_kl: the radius of the trust region.
-        damping: is added to the diagonal of the divergence's Hessian.
-        n_rounds: of conjugate gradients, at most.
-        share: how much of the step to take, once one is found.
+        damping: the term that is added to the diagonal of the divergence's Hessian.
+        n_rounds: the maximum number of conjugate gradient iterations.
+        share: the fraction of the step to take, once the line search has found one.
 
     Returns:
-        The divergence of the step that was found; 0 if none was, and the weights are unchanged.
+        The KL divergence of the full step that the line search found. If it found none, the result
+        is 0 and the weights are unchanged.
     """
     weights = [weight for weight in weights if weight.requires_grad]
     with sdpa_kernel(SDPBackend.MATH):  # the fused attention kernels have no second derivative
@@ -50,7 +52,7 @@ def trust_region_step(
                     end = start + share * step
                     return new_kl.item()
         return 0.0
-    finally:  # also at Ctrl-C: a rejected trial must not reach a checkpoint
+    finally:  # also at Ctrl-C: a rejected step must not reach a checkpoint
         _assign(weights, end)
 
 
@@ -58,32 +60,32 @@ def hessian_product(
     kl: Tensor, weights: Sequence[Tensor], damping: float
 ) -> Callable[[Tensor], Tensor]:
     """The function v ↦ (H + damping I) v for the Hessian H of `kl`, which is never formed."""
-    slope = _gradient(kl, weights, create_graph=True)
+    kl_gradient = _gradient(kl, weights, create_graph=True)
 
     def product(v: Tensor) -> Tensor:
-        return _gradient(slope @ v, weights) + damping * v
+        return _gradient(kl_gradient @ v, weights) + damping * v
 
     return product
 
 
 def conjugate_gradients(product: Callable[[Tensor], Tensor], b: Tensor, n_rounds: int) -> Tensor:
-    """The x with `product(x) = b`, for a positive definite matrix that is known by its products."""
+    """Solve A x = b for a positive definite matrix A, given the function `product(v) = A v`."""
     x, residual, direction = torch.zeros_like(b), b, b
     for _ in range(n_rounds):
         error = residual @ residual
         if not error > 1e-10 * (b @ b):  # relative, so that the scale of b changes nothing
             break
-        turned = product(direction)
-        length = error / (direction @ turned)
-        x, residual = x + length * direction, residual - length * turned
+        a_direction = product(direction)
+        step_size = error / (direction @ a_direction)
+        x, residual = x + step_size * direction, residual - step_size * a_direction
         direction = residual + (residual @ residual) / error * direction
     return x
 
 
-def _gradient(of: Tensor, weights: Sequence[Tensor], create_graph: bool = False) -> Tensor:
-    """The gradient as one vector, with zeros for the weights that `of` does not depend on."""
+def _gradient(output: Tensor, weights: Sequence[Tensor], create_graph: bool = False) -> Tensor:
+    """The gradient as one vector, with zeros for the weights that `output` does not depend on."""
     parts = torch.autograd.grad(
-        of, weights, retain_graph=True, create_graph=create_graph, materialize_grads=True
+        output, weights, retain_graph=True, create_graph=create_graph, materialize_grads=True
     )
     return _vector(parts)
 

@@ -1,4 +1,4 @@
-"""What every algorithm needs besides its mathematics: settings, a task, and the record of a run."""
+"""What every algorithm needs besides its mathematics: settings, a task, a run and a loop."""
 
 from ..settings.config import TrainingConfig, seed_for
 from ..settings.flags import Part

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..settings.names import is_users
+from ..settings.names import is_user_code
 
 TORCH_ATTRIBUTES = set(vars(nn.Module()))
 _SCALARS = (type(None), bool, int, float, str)
@@ -28,7 +28,7 @@ UNSAVED: Snapshot = ("unsaved", None)
 
 
 def snapshot(value: Any, seen: set[int]) -> Snapshot:
-    """The state within `value`. Objects whose id is in `seen` are saved elsewhere, and left out."""
+    """Capture the state of `value`. Objects whose id is in `seen` are saved elsewhere."""
     if type(value) in _SCALARS:
         return "scalar", value
     if isinstance(value, np.ndarray | np.generic):
@@ -56,7 +56,7 @@ def snapshot(value: Any, seen: set[int]) -> Snapshot:
 
 
 def restored(value: Any, saved: Snapshot) -> Any:
-    """`value`, changed in place to the state `saved`, or a new object that has that state."""
+    """Restore `saved` into `value` in place if possible, or else return a new object."""
     kind, contents = saved
     if kind == "scalar":
         return contents
@@ -77,7 +77,11 @@ def restored(value: Any, saved: Snapshot) -> Any:
         pairs = [(restored(None, key), part) for key, part in contents]
         items = {key: restored(existing.get(key), part) for key, part in pairs if key is not None}
         if not isinstance(value, dict):
-            return items if value is None or type(value) in _SCALARS else _like(value, items)
+            return (
+                items
+                if value is None or type(value) in _SCALARS
+                else _updated_mapping(value, items)
+            )
         for key in value.keys() - items.keys() if len(items) == len(pairs) else ():
             del value[key]
         for key, part in items.items():
@@ -114,15 +118,17 @@ def has_tensors(state: Snapshot) -> bool:
 
 
 def module_attributes(network: nn.Module, seen: set[int]) -> dict[str, dict[str, Snapshot]]:
-    """For each layer that is not batchers' own, what it holds outside the `state_dict`."""
+    """For each of the user's layers, snapshots of the attributes outside its `state_dict`."""
     seen = seen | {id(part) for part in network.state_dict(keep_vars=True).values()}
     seen |= set(map(id, network.modules()))
     found = {}
-    for path, layer in _foreign_layers(network):
-        own = {name: part for name, part in vars(layer).items() if name not in TORCH_ATTRIBUTES}
-        own |= dict(layer.named_buffers(recurse=False))
-        # Text is configuration, such as the name of a device.
-        states = {k: snapshot(v, seen) for k, v in own.items() if not isinstance(v, str)}
+    for path, layer in _user_layers(network):
+        attributes = {
+            name: part for name, part in vars(layer).items() if name not in TORCH_ATTRIBUTES
+        }
+        attributes |= dict(layer.named_buffers(recurse=False))
+        # Strings are configuration, such as the name of a device.
+        states = {k: snapshot(v, seen) for k, v in attributes.items() if not isinstance(v, str)}
         found[path] = {name: state for name, state in states.items() if state is not UNSAVED}
     return found
 
@@ -130,18 +136,21 @@ def module_attributes(network: nn.Module, seen: set[int]) -> dict[str, dict[str,
 def load_module_attributes(
     network: nn.Module, saved: Mapping[str, Mapping[str, Snapshot]], same_spaces: bool = True
 ) -> None:
-    """Restore what `module_attributes` gave.
+    """Restore what `module_attributes` returned.
 
-    In a network for other spaces, what its constructor may have derived from them stays: plain
-    values that training never changed, and tensors and arrays of another shape.
+    If the network was built for other spaces, values that its constructor may have derived from the
+    spaces are not restored. Those are plain values that training never changed, and tensors and
+    arrays whose shape differs.
     """
     for path, layer in network.named_modules():
         states = saved.get(path, {}).items()
-        kept = {k: v for k, v in states if same_spaces or _fits(getattr(layer, k, None), v)}
+        kept = {
+            k: v for k, v in states if same_spaces or _is_transferable(getattr(layer, k, None), v)
+        }
         _restore_members(layer, kept)
 
 
-def _fits(value: Any, saved: Snapshot) -> bool:
+def _is_transferable(value: Any, saved: Snapshot) -> bool:
     kind, contents = saved
     if kind in ("tensor", "array"):
         return tuple(getattr(value, "shape", ())) == contents.shape
@@ -149,7 +158,7 @@ def _fits(value: Any, saved: Snapshot) -> bool:
 
 
 def path_to(target: object, value: Any, path: str, depth: int = 8) -> str | None:
-    """The attributes and keys that lead from `value` to `target`, for an error's message."""
+    """The attributes and keys that lead from `value` to `target`, for an error message."""
     if value is target:
         return path
     members: Any
@@ -163,7 +172,7 @@ def path_to(target: object, value: Any, path: str, depth: int = 8) -> str | None
     return next(filter(None, paths), None)
 
 
-def _foreign_layers(network: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def _user_layers(network: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """The user's layers, and all layers inside them."""
     roots: list[str] = []
     for path, layer in network.named_modules():
@@ -175,11 +184,11 @@ def _foreign_layers(network: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _members(value: Any) -> dict[str, Any] | None:
-    """The attributes of an object of the user's, or the networks and tensors in a closure."""
+    """The attributes of an instance of a user's class, or the networks and tensors in a closure."""
     if inspect.isfunction(value):
         captured = inspect.getclosurevars(value).nonlocals.items()
         return {k: v for k, v in captured if isinstance(v, nn.Module | Tensor)} or None
-    is_plain = isinstance(value, types.SimpleNamespace) or is_users(type(value))
+    is_plain = isinstance(value, types.SimpleNamespace) or is_user_code(type(value))
     if dataclasses.is_dataclass(value) and is_plain:
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return dict(vars(value)) if is_plain and hasattr(value, "__dict__") else None
@@ -193,7 +202,7 @@ def _restore_members(owner: Any, saved: Mapping[str, Snapshot]) -> None:
         is_same = new is old or (type(new) is type(old) and type(new) in _SCALARS and new == old)
         if captured is None and not is_same:
             set_attribute: Any = setattr if isinstance(owner, nn.Module) else object.__setattr__
-            set_attribute(owner, name, new)  # a frozen dataclass refuses its own setattr
+            set_attribute(owner, name, new)  # a frozen dataclass rejects plain setattr
 
 
 @torch.no_grad()
@@ -219,8 +228,8 @@ def _restored_sequence(value: Any, kind: str, saved: list[Snapshot]) -> Any:
     return value
 
 
-def _like(mapping: Any, items: dict[Any, Any]) -> Any:
-    """A read-only mapping stays as it is, and any other takes the `items`."""
+def _updated_mapping(mapping: Any, items: dict[Any, Any]) -> Any:
+    """Write `items` into `mapping`, unless it is read-only."""
     for key, part in items.items() if hasattr(mapping, "__setitem__") else ():
         mapping[key] = part
     return mapping

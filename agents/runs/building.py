@@ -7,7 +7,7 @@ from batchers import Agent, DictTensor
 
 from ..networks import ActorCritic, QAgent
 from ..networks.agent_contract import check_actor_critic, check_q_agent
-from ..networks.own_agent import OwnActorCritic, OwnQAgent
+from ..networks.user_agent import UserActorCritic, UserQAgent
 from ..settings.config import TrainingConfig
 from ..settings.names import name_of, resolve
 from .learner import BaseLearner
@@ -18,26 +18,26 @@ AnyLearner = TypeVar("AnyLearner", bound=BaseLearner)
 
 def make_learner(learner_class: type[AnyLearner], config: TrainingConfig, task: Task) -> AnyLearner:
     """An instance of `learner_class`, or of the subclass that the `learner` setting names."""
-    chosen = own_learner_class(config) or learner_class
+    chosen = user_learner_class(config) or learner_class
     if not (inspect.isclass(chosen) and issubclass(chosen, learner_class)):
         raise ValueError(
-            f"learner is {name_of(chosen)}, which is no subclass of this algorithm's Learner. "
+            f"learner is {name_of(chosen)}, which is not a subclass of this algorithm's Learner. "
             f"Derive it from {learner_class.__module__}.{learner_class.__name__}."
         )
     make: Any = chosen
     return make(config, task)
 
 
-def own_learner_class(config: TrainingConfig) -> Any:
-    """What the `learner` setting names, if it names code. In `dpo` it may name an algorithm."""
-    is_dpos = type(config).learner is not None and config.learner in ("ppo", "a2c", "trpo")
-    return None if config.learner is None or is_dpos else resolve("learner", config.learner)
+def user_learner_class(config: TrainingConfig) -> Any:
+    """The class that the `learner` setting names, or `None`. In `dpo` it may name an algorithm."""
+    names_algorithm = type(config).learner is not None and config.learner in ("ppo", "a2c", "trpo")
+    return None if config.learner is None or names_algorithm else resolve("learner", config.learner)
 
 
 def build_actor_critic(config: Any, task: Task, needs_value: bool = True) -> tuple[Any, Any]:
-    """The agent that is saved, and the same with the methods of an `ActorCritic`, for the loss.
+    """Returns the agent to save, and a view of it with `ActorCritic`'s methods for the loss.
 
-    Both are one `ActorCritic`, unless the `agent` setting names the user's own.
+    Both are the same `ActorCritic`, unless the `agent` setting names the user's agent.
     """
     if config.agent is None:
         agent = ActorCritic(
@@ -46,28 +46,28 @@ def build_actor_critic(config: Any, task: Task, needs_value: bool = True) -> tup
             share_encoder=config.share_encoder, log_std_init=config.log_std_init,
         ).to(config.device)  # fmt: skip
         return agent, agent
-    model = OwnActorCritic(task.own_agent(), list(task.example), task.spaces[1]).to(config.device)
+    model = UserActorCritic(task.own_agent(), list(task.example), task.spaces[1]).to(config.device)
     check_actor_critic(model, task.example.to(config.device), needs_value)
     _require_state_if_recurrent(config, model)
     return model.agent, model
 
 
 def build_q_agent(config: Any, task: Task) -> tuple[Any, Any]:
-    """The agent that is saved, and the same with the methods of a `QAgent`, for the loss."""
+    """Returns the agent to save, and a view of it with `QAgent`'s methods for the loss."""
     if config.agent is None:
         agent = QAgent(
             *task.spaces, config.hidden_size, config.normalize_observation,
             **task.network_settings(), cell=_cell(config),
         ).to(config.device)  # fmt: skip
         return agent, agent
-    model = OwnQAgent(task.own_agent(), list(task.example), task.spaces[1]).to(config.device)
+    model = UserQAgent(task.own_agent(), list(task.example), task.spaces[1]).to(config.device)
     check_q_agent(model, task.example.to(config.device))
     _require_state_if_recurrent(config, model)
     return model.agent, model
 
 
 def is_recurrent(agent: Agent) -> bool:
-    """Whether `agent` has a hidden state, so that it must learn from whole rows."""
+    """Whether `agent` has a hidden state, so that it must learn from whole sequences."""
     return bool(agent.initial_state(DictTensor({}), 1))
 
 

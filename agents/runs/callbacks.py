@@ -1,4 +1,4 @@
-"""The user's `callbacks`, which are called after each iteration and may steer the training."""
+"""The user's `callbacks`, which are called after each iteration and can influence training."""
 
 import functools
 import inspect
@@ -23,7 +23,7 @@ class Callbacks:
     """
 
     def __init__(self, parts: Sequence[tuple[Any, dict[str, Any]]]) -> None:
-        self._callbacks = [_made(part, keywords) for part, keywords in parts]
+        self._callbacks = [_make_callback(part, keywords) for part, keywords in parts]
 
     def __len__(self) -> int:
         return len(self._callbacks)
@@ -31,7 +31,7 @@ class Callbacks:
     def __call__(
         self, step: int, batch: TemporalDictTensor, batcher: Any, learner: BaseLearner
     ) -> bool:
-        """Call each in order. Returns whether one of them has asked for the run to end."""
+        """Call each callback in order. Returns whether any of them asked to end the run."""
         answers = [callback(step, batch, batcher, learner) for callback in self._callbacks]
         return any(answer is not None and not answer for answer in answers)
 
@@ -41,7 +41,7 @@ class Callbacks:
         return [snapshot(callback, saved_elsewhere) for callback in self._callbacks]
 
     def load_state_dict(self, state: Sequence[Snapshot]) -> None:
-        """Restore what `state_dict` gave."""
+        """Restore what `state_dict` returned."""
         if len(state) != len(self):
             raise ValueError(
                 f"The run was trained with {len(state)} callbacks, and now has {len(self)}. Give "
@@ -52,9 +52,10 @@ class Callbacks:
 
 
 class WaitingBatcher:
-    """The batcher as a callback gets it: a call to the environments first waits for all requests.
+    """The batcher that callbacks get. A call to the environments first waits for all requests.
 
-    Their batches are kept for the learner, so a change reaches the same batch in every run.
+    The batches of those requests are kept for the learner, so a change to the environments takes
+    effect at the same batch in every run.
     """
 
     def __init__(self, batcher: Any, wait: Callable[[], None]) -> None:
@@ -66,7 +67,7 @@ class WaitingBatcher:
         return getattr(self._batcher, name)
 
 
-def _made(part: Any, keywords: dict[str, Any]) -> Callable[..., Any]:
+def _make_callback(part: Any, keywords: dict[str, Any]) -> Callable[..., Any]:
     try:
         if inspect.isclass(part):
             callback = part(**keywords)
@@ -75,7 +76,8 @@ def _made(part: Any, keywords: dict[str, Any]) -> Callable[..., Any]:
         inspect.signature(callback).bind(*[None] * 4)
     except TypeError as error:
         raise ValueError(
-            f"The callback {name_of(part)} does not fit: {error}. Give a function of {_SIGNATURE}, "
-            "or a class whose __call__ takes those, with its arguments as [name, keywords]."
+            f"The callback {name_of(part)} has the wrong signature: {error}. Give a function of "
+            f"{_SIGNATURE}, or a class whose __call__ takes those, with its arguments as [name, "
+            "keywords]."
         ) from error
     return callback

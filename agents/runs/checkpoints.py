@@ -1,4 +1,4 @@
-"""Checkpoint files: written in one move, checked when read, and free of code."""
+"""Checkpoint files. They are written atomically, verified when read, and contain no code."""
 
 import os
 import zipfile
@@ -21,11 +21,11 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, set, torch.dtype, t
 def save_checkpoint(file: Path, contents: dict[str, Any]) -> None:
     """Save `contents`, with its tensors on the CPU so that it opens on any machine."""
     contents = storable({"format_version": CHECKPOINT_VERSION, **contents})
-    replace(file, lambda to: torch.save(contents, to))
+    write_atomically(file, lambda to: torch.save(contents, to))
 
 
 def storable(value: Any, path: str = "") -> Any:
-    """`value` with its tensors on the CPU. Raises for a part that `torch.load` would refuse."""
+    """`value` with its tensors on the CPU. Raises for anything `torch.load` would reject."""
     if isinstance(value, Tensor | DictTensor):
         return value.to("cpu")
     if isinstance(value, dict):
@@ -48,12 +48,12 @@ def batch_state(batch: TemporalDictTensor) -> dict[str, Any]:
 
 
 def batch_from_state(state: Mapping[str, Any]) -> TemporalDictTensor:
-    """A copy of the batch that gave `batch_state`."""
+    """The inverse of `batch_state`. The tensors are copied."""
     return TemporalDictTensor(state["steps"], state["lengths"], state["info"]).clone()
 
 
 def load_checkpoint(file: Path) -> dict[str, Any]:
-    """The contents of `file`. Tensors are read when used, so a replay buffer takes no memory."""
+    """The contents of `file`. Tensors are memory-mapped, so a replay buffer takes no memory."""
     if not file.is_file():
         raise FileNotFoundError(f"{file} is missing. {_why_missing(file)}")
     file.open("rb").close()  # so that a missing permission is reported as such, not as damage
@@ -63,9 +63,9 @@ def load_checkpoint(file: Path) -> dict[str, Any]:
         version = int(saved["format_version"])
         if version <= CHECKPOINT_VERSION and not {"step", "agent", "agent_arguments"} <= set(saved):
             raise KeyError
-    except Exception:  # a cut or foreign file fails in many ways
+    except Exception:  # a truncated or unrelated file can raise almost anything
         raise ValueError(
-            f"{file} is damaged, or no checkpoint of batchers. Restore it from a copy. "
+            f"{file} is damaged, or is not a batchers checkpoint. Restore it from a copy. "
             "`batchers eval` can also use the run's other --checkpoint."
         ) from None
     check_version(file, version, CHECKPOINT_VERSION)
@@ -81,51 +81,52 @@ def _why_missing(file: Path) -> str:
 
 
 def _verify(file: Path, saved: dict[str, Any]) -> None:
-    """Raise at a changed byte, which torch itself would not notice.
+    """Verify the archive's checksums, which `torch.load` does not do.
 
-    A buffer's blocks of images are left out. It checks them as it loads, to read them once.
+    A replay buffer's blocks of images are skipped. The buffer verifies them as it loads them, so
+    that they are read only once.
     """
     stacks = saved.get("buffer", {}).get("stacks", {}).values()
     blocks = Counter(block.nbytes for each in stacks for block in each["blocks"].values())
     with zipfile.ZipFile(file) as archive:
         sizes = Counter(entry.file_size for entry in archive.infolist())
         for entry in archive.infolist():
-            if sizes[entry.file_size] > blocks[entry.file_size]:  # it may be something else
+            if sizes[entry.file_size] > blocks[entry.file_size]:  # it may not be a block
                 with archive.open(entry) as stream:
                     while stream.read(2**20):
                         pass
 
 
-def misfit(network: nn.Module, saved: Mapping[str, Tensor]) -> str | None:
-    """What keeps `network` from loading the `state_dict` `saved`, in words, if anything does."""
-    own = network.state_dict()
+def describe_mismatch(network: nn.Module, saved: Mapping[str, Tensor]) -> str | None:
+    """Describe why `network` cannot load the `state_dict` `saved`, or return `None` if it can."""
+    current = network.state_dict()
     problems = [
-        f'"{key}" has shape {list(saved[key].shape)} there, and {list(own[key].shape)} here'
-        for key in own
-        if key in saved and saved[key].shape != own[key].shape
+        f'"{key}" has shape {list(saved[key].shape)} there, and {list(current[key].shape)} here'
+        for key in current
+        if key in saved and saved[key].shape != current[key].shape
     ]
-    problems += [f'"{key}" is missing there' for key in own if key not in saved]
-    problems += [f'"{key}" is missing here' for key in saved if key not in own]
+    problems += [f'"{key}" is missing there' for key in current if key not in saved]
+    problems += [f'"{key}" is missing here' for key in saved if key not in current]
     more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
     return "; ".join(problems[:3]) + more or None
 
 
 def saved_step(file: Path) -> int:
-    """The step of a checkpoint, without reading its tensors; 0 if it cannot be told."""
+    """The step of a checkpoint, without reading its tensors; 0 if it is unreadable."""
     try:
         return int(torch.load(file, "cpu", weights_only=True, mmap=True)["step"])
-    except Exception:  # `load_checkpoint` says what is wrong
+    except Exception:  # `load_checkpoint` reports what is wrong
         return 0
 
 
-def replace(file: Path, write: Callable[[BinaryIO], object]) -> None:
-    """Give `file` new contents in one move, so that it is whole whenever the program stops."""
+def write_atomically(file: Path, write: Callable[[BinaryIO], object]) -> None:
+    """Replace `file` with what `write` writes, so that a crash never leaves it half written."""
     partial = file.with_name(file.name + ".partial")
     try:
         with partial.open("wb") as stream:
             try:
                 write(stream)
-            except RuntimeError as error:  # torch.save hides what a write raised behind its own
+            except RuntimeError as error:  # torch.save wraps a failed write in its own error
                 raise (error.__context__ or error) from None
             stream.flush()
             os.fsync(stream.fileno())
@@ -143,7 +144,7 @@ def replace(file: Path, write: Callable[[BinaryIO], object]) -> None:
 
 
 def check_version(file: Path, version: float, newest: int) -> None:
-    """Refuse a file that a later release wrote."""
+    """Raise if a later release wrote the file."""
     if version > newest:
         raise ValueError(
             f"{file} has format version {version}, which is newer than the {newest} that this "

@@ -11,7 +11,7 @@ from batchers import DictTensor, flatten_space
 
 
 class CriticKeys:
-    """Finds what each name of the `critic_keys` setting stands for.
+    """Resolves each name in the `critic_keys` setting to parts of the frame or to an info key.
 
     Attributes:
         frame_keys: the keys of a batch, such as `frame/velocity`, that name parts of the frame.
@@ -48,7 +48,7 @@ class CriticKeys:
         return {k: spaces.Box(-np.inf, np.inf, tuple(example[k].shape[1:])) for k in self.info_keys}
 
     def require_present(self, first: DictTensor) -> None:
-        """Refuse a name that is missing from the `first` observation, where each is optional."""
+        """Raise unless the `first` observation, collected with optional `info_keys`, has each."""
         for key in (key for key in self.info_keys if not first[f"{key}?"].all()):
             parts = [part.removeprefix("frame/") for part in self._parts if part != "frame"]
             nearest = "".join(
@@ -56,8 +56,8 @@ class CriticKeys:
             )
             raise ValueError(
                 f'critic_keys has "{key}", which is neither a part of a Dict observation (here: '
-                f"{parts or 'none'}) nor a number or array in the info dict of reset.{nearest} "
-                "Have the environment give it from reset on."
+                f"{parts or 'none'}) nor a number or array in the info dict of reset.{nearest} The "
+                "environment must give it at reset and at every step."
             )
 
     def _without(self, space: Space[Any], key: str) -> Space[Any]:

@@ -1,4 +1,4 @@
-"""Joins the other ranks of a job that `torchrun` has started."""
+"""Sets up distributed training in a job that `torchrun` has started."""
 
 import contextlib
 import os
@@ -7,20 +7,20 @@ from collections.abc import Iterator
 import torch
 from torch import distributed
 
-from ..networks.collectives import together
+from ..networks.collectives import distributed_mode
 from ..settings.config import TrainingConfig
 
 
 def is_first_rank() -> bool:
-    """Whether this process is the one that writes a run, and speaks of it."""
+    """Whether this process is rank 0, which writes the run folder and prints messages."""
     if distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank() == 0
     return int(os.environ.get("RANK", 0)) == 0 or int(os.environ.get("WORLD_SIZE", 1)) == 1
 
 
 @contextlib.contextmanager
-def joined_ranks(config: TrainingConfig) -> Iterator[None]:
-    """A block in which the job's ranks learn as one. It takes your process group, if any."""
+def process_group(config: TrainingConfig) -> Iterator[None]:
+    """Train on all ranks of the job inside the block. An existing process group is reused."""
     has_group = distributed.is_available() and distributed.is_initialized()
     n = distributed.get_world_size() if has_group else int(os.environ.get("WORLD_SIZE", 1))
     if n > 1 and not config.takes_ranks:
@@ -29,10 +29,12 @@ def joined_ranks(config: TrainingConfig) -> Iterator[None]:
             "torchrun, or use a2c, ppo or impala."
         )
     if n > getattr(config, "n_envs", n):
-        raise ValueError(f"This job has {n} ranks, more than n_envs. Give each one or more.")
+        raise ValueError(
+            f"This job has {n} ranks, more than n_envs. Give each rank at least one environment."
+        )
     if n > 1 and not has_group:
-        distributed.init_process_group("gloo")  # it is kept, for the next run of this process
-    with together(n > 1), _on_own_gpu(config.device):
+        distributed.init_process_group("gloo")  # later runs in this process reuse it
+    with distributed_mode(n > 1), _on_learner_gpu(config.device):
         yield
 
 
@@ -44,12 +46,12 @@ def device_of_rank(device: str) -> str:
 
 
 @contextlib.contextmanager
-def _on_own_gpu(device: str) -> Iterator[None]:
-    """A block in which the learner's GPU is the current one, with deterministic convolutions."""
+def _on_learner_gpu(device: str) -> Iterator[None]:
+    """Make the learner's GPU the current device inside the block, with deterministic cuDNN."""
     index = device_of_rank(device).partition(":")[2]
     is_cuda = device.startswith("cuda") and torch.cuda.is_available()
     if not is_cuda or (index and not (index.isdigit() and int(index) < torch.cuda.device_count())):
-        yield  # `seeded` says what is wrong with the device
+        yield  # `seeded` reports an invalid device
         return
     before, torch.backends.cudnn.deterministic = torch.backends.cudnn.deterministic, True
     try:

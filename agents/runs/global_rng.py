@@ -1,7 +1,7 @@
-"""The random number generators of a process, which a run seeds, saves and shares with threads.
+"""Seeds, saves and restores the process's global random number generators.
 
-There is one set of them, and one count of torch's threads, so runs in several threads take turns.
-Each finds both as it left them, and so gives its seed's weights whatever the others do.
+The generators and torch's thread count are global, so runs in different threads take turns under a
+lock. Each run finds both as it left them, so its result depends only on its seed.
 """
 
 import contextlib
@@ -17,11 +17,11 @@ from batchers import prestart_workers
 
 from ..settings.config import TrainingConfig, seed_for
 
-_TURN = threading.RLock()
+_RNG_LOCK = threading.RLock()
 
 
 def seed_generators(seed: int) -> None:
-    """Seed those of torch, NumPy and `random`, and that of the current GPU if it is in use."""
+    """Seed the generators of torch, NumPy and `random`, and the current GPU's if it is in use."""
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)
@@ -30,7 +30,7 @@ def seed_generators(seed: int) -> None:
 
 
 def generator_states() -> dict[str, Any]:
-    """The states of those generators, as a checkpoint can hold them."""
+    """The states of the global generators, in a form that a checkpoint can hold."""
     numpy: Any = np.random.get_state()
     states = {"torch": torch.get_rng_state(), "python": random.getstate()}
     states["numpy"] = (numpy[0], numpy[1].tolist(), *numpy[2:])
@@ -52,39 +52,40 @@ def set_generator_states(states: Mapping[str, Any]) -> None:
 def seeded(config: TrainingConfig) -> Iterator[None]:
     """Seed the global generators and set torch's threads inside the block, and restore both after.
 
-    Worker processes begin to load here too, since the first optimizer keeps this one busy for
-    seconds.
+    This also starts the worker processes, which can then do their imports during the seconds that
+    this process takes to make its first optimizer.
     """
     try:
         torch.ones(1).to(config.device).item()
-    except Exception as error:  # torch has a different kind for each reason
+    except Exception as error:  # torch raises a different type for each cause
         raise ValueError(
             f"device is {config.device!r}, which torch cannot use here: "
-            f'{str(error).splitlines()[0]}\nGive "cpu", or "cuda" with a GPU and a torch for it.'
+            f'{str(error).splitlines()[0]}\nGive "cpu", or "cuda" if you have a GPU and a CUDA '
+            "build of torch."
         ) from None
     in_processes = config.backend == "process" and config.n_workers > 0
-    with own_turn(), prestart_workers() if in_processes else contextlib.nullcontext():
+    with exclusive_rng(), prestart_workers() if in_processes else contextlib.nullcontext():
         seed_generators(seed_for(config, "learner"))
         torch.set_num_threads(config.n_threads)
         yield
 
 
 @contextlib.contextmanager
-def own_turn() -> Iterator[None]:
-    """A block in which no run of another thread draws. It leaves the generators as they were."""
-    with _TURN, _restored():
+def exclusive_rng() -> Iterator[None]:
+    """Lock the global generators against runs in other threads, and restore their state after."""
+    with _RNG_LOCK, _restored():
         yield
 
 
 @contextlib.contextmanager
-def others_turn() -> Iterator[None]:
-    """A block within `own_turn` in which anyone may draw, such as a user's callback."""
+def released_rng() -> Iterator[None]:
+    """Inside `exclusive_rng`, release the lock, and undo whatever others draw in the meantime."""
     with _restored():
-        _TURN.release()
+        _RNG_LOCK.release()
         try:
             yield
         finally:
-            _TURN.acquire()
+            _RNG_LOCK.acquire()
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from .attributes import TORCH_ATTRIBUTES
 
 
 class BaseLearner:
-    """Holds all that an algorithm learns and remembers, each part as an attribute.
+    """Holds an algorithm's networks, optimizers and other training state, each as an attribute.
 
     A learner is made from the run's `Config` and `Task`. In each iteration, a training loop calls
     `agent_info`, `store` and `update`.
@@ -24,7 +24,7 @@ class BaseLearner:
     containers or objects of your own that hold any of these.
 
     Attributes:
-        agent: is saved, and is what `load_agent` gives.
+        agent: the agent that is trained and saved, and that `load_agent` returns.
         batch: the latest batch, if `store` keeps it. It is not saved.
     """
 
@@ -36,9 +36,9 @@ class BaseLearner:
         return None
 
     def store(self, batch: TemporalDictTensor) -> None:
-        """Take in a new batch. An on-policy learner keeps it, and others fill a replay buffer.
+        """Receive a new batch. An on-policy learner keeps it, and an off-policy one buffers it.
 
-        A subclass can override this to change what is learned from, such as the rewards.
+        A subclass can override this to change the training data, such as the rewards.
         """
         self.batch = batch
 
@@ -53,9 +53,10 @@ class BaseLearner:
 
     @property
     def actor(self) -> Agent:
-        """Plays in training and evaluation: `agent`, or a module that shares its weights."""
+        """The agent that the workers run: `agent`, or a module that shares its weights."""
         actor: Agent = vars(self)["actor"]
-        if actor is not self.agent and type(actor) is type(self.agent):  # from `for_acting`
+        # A view from `for_acting`, whose plain attributes may be out of date.
+        if actor is not self.agent and type(actor) is type(self.agent):
             attributes = vars(self.agent).items()
             vars(actor).update((k, v) for k, v in attributes if k not in TORCH_ATTRIBUTES)
         return actor
@@ -65,18 +66,19 @@ class BaseLearner:
         vars(self)["actor"] = actor
 
     def state_dict(self) -> dict[str, Any]:
-        """Every part's state, by its name."""
+        """The `state_dict` of each attribute that has one, by the attribute's name."""
         state = {name: part.state_dict() for name, part in self._parts().items()}
         return state | {"running_sums": [dict(each.running) for each in self._normalizers()]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Load every part. Raises `KeyError` with the name of one that `state` lacks."""
+        """Restore every attribute. Raises `KeyError` with the name of one that `state` lacks."""
         for name, part in self._parts().items():
-            # An optimizer keeps the tensors that it is given, which would hold their file open.
-            keeps = isinstance(part, torch.optim.Optimizer)
-            part.load_state_dict(copy.deepcopy(state[name]) if keeps else state[name])
-        for each, sums in zip(self._normalizers(), state["running_sums"], strict=False):
-            each.running = dict(sums)
+            # An optimizer keeps the tensors that it is given, and these would keep the
+            # memory-mapped checkpoint file open.
+            needs_copy = isinstance(part, torch.optim.Optimizer)
+            part.load_state_dict(copy.deepcopy(state[name]) if needs_copy else state[name])
+        for normalizer, sums in zip(self._normalizers(), state["running_sums"], strict=False):
+            normalizer.running = dict(sums)
 
     def named_networks(self) -> dict[str, nn.Module]:
         """The networks and the normalisers, by name."""
@@ -88,7 +90,7 @@ class BaseLearner:
         return [name for name, part in self._parts().items() if isinstance(part, kinds)]
 
     def _parts(self) -> dict[str, Any]:
-        """The attributes that have a `state_dict`, without other names for the agent or actor."""
+        """The attributes that have a `state_dict`, except aliases of the agent or the actor."""
         aliases = id(self.agent), id(vars(self).get("actor"))
         attributes = ((k, v) for k, v in vars(self).items() if hasattr(v, "state_dict"))
         return {k: v for k, v in attributes if k == "agent" or id(v) not in aliases}

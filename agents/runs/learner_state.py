@@ -1,4 +1,4 @@
-"""All of a learner's state: its `state_dict`, and the attributes that this leaves out."""
+"""Saves a learner's complete state: its `state_dict`, and the attributes that are not in it."""
 
 import enum
 import functools
@@ -14,8 +14,8 @@ import torch
 
 from batchers import TemporalDictTensor
 
-from ..networks.own_agent import OwnAgent
-from ..networks.own_encoder import OwnEncoder
+from ..networks.user_agent import UserAgent
+from ..networks.user_encoder import UserEncoder
 from ..settings.config import TrainingConfig
 from .attributes import (
     UNSAVED,
@@ -39,33 +39,34 @@ _CONSTANTS = (
 
 
 class LearnerState:
-    """Saves and restores a `learner` that has just been built.
+    """Saves and restores a `learner`. Make this right after the learner has been built.
 
-    A plain attribute of the learner is saved only once it differs from what the constructor gave
-    it. One that was computed from the settings thus follows them, as after `resume --steps`.
+    A plain attribute of the learner is saved only once it differs from its initial value. An
+    attribute that was computed from the settings therefore follows them when they change, as with
+    `resume --steps`.
     """
 
     def __init__(self, learner: BaseLearner) -> None:
         self._learner = learner
-        self._at_first = self._attributes()
-        self._layers_at_first = {name: self._layers_of(name) for name in learner.named_networks()}
+        self._initial = self._attributes()
+        self._initial_layers = {name: self._layers_of(name) for name in learner.named_networks()}
 
     def state_dict(self) -> dict[str, Any]:
         """The learner's entries of a checkpoint."""
         changed = {
             name: state
             for name, state in self._attributes().items()
-            if has_tensors(state) or state != self._at_first.get(name)
+            if has_tensors(state) or state != self._initial.get(name)
         }
         for name, state in changed.items():
-            if name not in self._at_first or self._at_first[name] == ("scalar", None):
+            if name not in self._initial or self._initial[name] == ("scalar", None):
                 _require_plain(name, state)
         networks = {name: self.attributes_of(name) for name in self._learner.named_networks()}
-        own = {"learner_attributes": changed, "network_attributes": networks}
-        return self._learner.state_dict() | own
+        attributes = {"learner_attributes": changed, "network_attributes": networks}
+        return self._learner.state_dict() | attributes
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Restore what `state_dict` gave."""
+        """Restore what `state_dict` returned."""
         learner = self._learner
         for name, state in saved["learner_attributes"].items():
             setattr(learner, name, restored(getattr(learner, name, None), state))
@@ -76,25 +77,25 @@ class LearnerState:
     def attributes_of(self, name: str) -> dict[str, Any]:
         """What the learner's network `name` holds outside its `state_dict`.
 
-        A plain value that is still the constructor's is marked as "initial". It may depend on the
-        spaces, so it is not restored where the network is built for another environment.
+        A plain value that has not changed since construction is marked as "initial". It may depend
+        on the spaces, so it is not restored if the network is built for another environment.
         """
         layers = self._layers_of(name)
         for path, states in layers.items():
-            at_first = self._layers_at_first.get(name, {}).get(path, {})
+            initial = self._initial_layers.get(name, {}).get(path, {})
             for key, state in states.items():
-                if not has_tensors(state) and state == at_first.get(key):
+                if not has_tensors(state) and state == initial.get(key):
                     states[key] = "initial", state
         return layers
 
     def require_saveable(self) -> None:
-        """Refuse a part that would be left out of training or of the checkpoints."""
+        """Raise if a weight would not be trained, or if some state would not be saved."""
         learner, networks = self._learner, self._learner.named_networks()
         for layer in (
             each for net in (learner.actor, *networks.values()) for each in net.modules()
         ):
-            if isinstance(layer, OwnEncoder | OwnAgent) and layer.unregistered:
-                is_agent, weight = isinstance(layer, OwnAgent), layer.unregistered[0]
+            if isinstance(layer, UserEncoder | UserAgent) and layer.unregistered:
+                is_agent, weight = isinstance(layer, UserAgent), layer.unregistered[0]
                 kind, module = ("agent", layer.agent) if is_agent else ("encoder", layer.module)
                 name = type(module).__name__
                 where = path_to(weight, module, name) or f"a {list(weight.shape)} weight"
@@ -109,7 +110,7 @@ class LearnerState:
                 "The learner's actor has weights that its agent lacks, so they would not be "
                 "saved. Make the actor the agent, or a part of it."
             )
-        for name, state in self._at_first.items():
+        for name, state in self._initial.items():
             if state is UNSAVED and _may_hold_state(value := getattr(learner, name)):
                 raise ValueError(
                     f'The learner\'s "{name}" is a {type(value).__name__}, which a checkpoint '
@@ -121,7 +122,7 @@ class LearnerState:
 
     def _saved_elsewhere(self) -> set[int]:
         parts = vars(self._learner).values()
-        named = (part for part in parts if _is_part(part) or isinstance(part, _SETTINGS))
+        named = (part for part in parts if _has_state_dict(part) or isinstance(part, _SETTINGS))
         batch = getattr(self._learner, "batch", None)
         latest = [batch] if isinstance(batch, TemporalDictTensor) else []
         return {id(self._learner), *map(id, named), *map(id, latest)}
@@ -131,7 +132,7 @@ class LearnerState:
         return {name: snapshot(part, seen) for name, part in attributes if id(part) not in seen}
 
 
-def _is_part(value: Any) -> bool:
+def _has_state_dict(value: Any) -> bool:
     return hasattr(value, "state_dict") and not inspect.isclass(value)
 
 
@@ -144,7 +145,7 @@ def _require_plain(name: str, state: Snapshot) -> None:
 
 
 def _may_hold_state(value: Any) -> bool:
-    """An object that cannot be pickled, such as an open file or a tracker, is only a handle."""
+    """False for constants, and for handles that cannot be pickled, such as files and trackers."""
     if inspect.isroutine(value) or isinstance(value, _CONSTANTS):
         return False
     try:

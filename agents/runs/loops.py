@@ -4,7 +4,7 @@ from pathlib import Path
 
 from batchers import EpisodeBatcher, SegmentBatcher, TemporalDictTensor
 
-from ..networks.collectives import gathered, loss_over
+from ..networks.collectives import all_gather, loss_over
 from .learner import BaseLearner
 from .run import Run
 
@@ -21,14 +21,15 @@ def train_on_policy(
     """Collect a batch, learn from it, and send the new weights to the workers. Returns the folder.
 
     Args:
-        run: has not been entered yet.
-        learner_class: is made from the run's config and task, unless the `learner` setting names a
-            subclass.
-        n_envs: the environments that are played side by side.
+        run: a `Run` that has not been entered yet.
+        learner_class: the algorithm's learner, which is built from the run's config and task. The
+            `learner` setting can replace it with a subclass.
+        n_envs: the number of parallel environments.
         n_timesteps: the steps per environment in a batch of segments.
-        n_episodes: in place of that, the whole episodes in a batch.
-        max_pending: the requests for segments that are in flight. Above 1, the workers play on
-            while the learner learns, and the policy lag is `max_pending - 1` updates.
+        n_episodes: the number of whole episodes in a batch, as an alternative to `n_timesteps`.
+        max_pending: the number of requests for segments that are in flight. Above 1, the workers
+            keep collecting while the learner trains, and the policy lag is `max_pending - 1`
+            updates.
     """
     with run:
         learner = run.make_learner(learner_class)
@@ -46,9 +47,9 @@ def train_on_policy(
             batch = collect()
             while not batch.n_elems():  # in a game, no move's outcome may be known yet
                 batch = collect()
-            own_steps = int(batch.lengths.sum())
-            n_new = sum(gathered(own_steps))  # of all ranks
-            with loss_over(own_steps):
+            local_steps = int(batch.lengths.sum())
+            n_new = sum(all_gather(local_steps))  # summed over all ranks
+            with loss_over(local_steps):
                 learner.store(batch)
                 metrics = learner.update(run.step + n_new, n_new)
             batcher.update(learner.actor.state_dict())
@@ -67,12 +68,12 @@ def train_off_policy(
     """Store each batch of segments in the learner's replay buffer, and learn from that buffer.
 
     Args:
-        run: has not been entered yet.
+        run: a `Run` that has not been entered yet.
         learner_class: as for `train_on_policy`.
-        n_envs: the environments that are played side by side.
+        n_envs: the number of parallel environments.
         n_timesteps: the steps per environment in a batch.
-        overlap: whether the workers play the next batch while the learner takes the gradient steps
-            that are due for the last one. Their policy then lags by one round of those steps.
+        overlap: whether the workers collect the next batch while the learner takes the gradient
+            steps that are due for the last one. Their policy then lags by one round of those steps.
     """
     with run:
         learner = run.make_learner(learner_class)

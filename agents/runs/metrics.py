@@ -1,4 +1,4 @@
-"""The numbers that a run gathers between two rows of its log."""
+"""Accumulates a run's metrics between two rows of its log."""
 
 import time
 from collections import defaultdict, deque
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from batchers import Agent, TemporalDictTensor
 
-from ..networks.collectives import gathered
+from ..networks.collectives import all_gather
 from .wrappers import SUCCESS
 
 Progress = Callable[[int, dict[str, float]], None]  # gets the step and the latest returns
@@ -18,12 +18,13 @@ OnLog = Callable[[int, dict[str, float], Agent], bool | None]  # a logged row; F
 
 
 class Metrics:
-    """Gathers values, and gives their means as a row.
+    """Accumulates values, and returns their means as a row of the log.
 
     Attributes:
         logged: the step of the last row.
         recent: the returns of the last 20 episodes.
-        recent_successes: whether each was a success, once the environment has given `is_success`.
+        recent_successes: whether each of them was a success, once the environment has reported
+            `is_success`.
     """
 
     def __init__(self, step: int, info_keys: Iterable[str]) -> None:
@@ -31,45 +32,46 @@ class Metrics:
         self.recent: deque[float] = deque(maxlen=20)
         self.recent_successes: deque[float] = deque(maxlen=20)
         self._values: dict[str, list[float]] = defaultdict(list)
-        self._timed = step, time.monotonic()
+        self._last_row = step, time.monotonic()
 
     def add(self, batch: TemporalDictTensor, metrics: Mapping[str, Tensor | float]) -> None:
-        """Take the episodes that end in `batch`, and an algorithm's own `metrics`, of all ranks."""
+        """Add the episodes that end in `batch`, and the algorithm's `metrics`, from all ranks."""
         done = batch["_done"]
-        own = {name: batch[f"_episode_{name}"][done].tolist() for name in ("return", "length")}
+        local = {name: batch[f"_episode_{name}"][done].tolist() for name in ("return", "length")}
         for key in self._info_keys:
             name = key.removesuffix("?")
             if batch[name].ndim == 2:  # one number per step
-                came = batch[f"_{key}"] if key != name else done
-                own[f"info/{name}"] = batch[f"_{name}"][done & came].double().tolist()
-        # An episode that does not say counts as a failure, once any episode has said.
+                is_present = batch[f"_{key}"] if key != name else done
+                local[f"info/{name}"] = batch[f"_{name}"][done & is_present].double().tolist()
+        # Once any episode has reported `is_success`, one that does not report it counts as a
+        # failure.
         if SUCCESS in batch and (self.recent_successes or batch[f"_{SUCCESS}?"][done].any()):
-            own["success_rate"] = batch[f"_{SUCCESS}"][done].double().tolist()
+            local["success_rate"] = batch[f"_{SUCCESS}"][done].double().tolist()
         for name, value in metrics.items():
-            own[name] = [value.item() if isinstance(value, Tensor) else value]
-        for each in gathered(own):
-            self.recent += each["return"]
-            self.recent_successes += each.get("success_rate", ())
-            for name, values in each.items():
+            local[name] = [value.item() if isinstance(value, Tensor) else value]
+        for rank_values in all_gather(local):
+            self.recent += rank_values["return"]
+            self.recent_successes += rank_values.get("success_rate", ())
+            for name, values in rank_values.items():
                 self._values[name] += values
 
     def row(self, step: int) -> dict[str, float]:
         """The mean of each metric since the last row."""
         row = {f"train/{name}": fmean(values) for name, values in self._values.items() if values}
-        (before, then), now = self._timed, time.monotonic()
-        if step > before and now > then:
-            row["time/steps_per_second"] = (step - before) / (now - then)
+        (last_step, last_time), now = self._last_row, time.monotonic()
+        if step > last_step and now > last_time:
+            row["time/steps_per_second"] = (step - last_step) / (now - last_time)
         self._values.clear()
-        self.logged, self._timed = step, (step, now)
+        self.logged, self._last_row = step, (step, now)
         return row
 
     def state_dict(self) -> dict[str, Any]:
-        """What the next row is made of."""
+        """The values that have accumulated for the next row."""
         recent = {"recent": list(self.recent), "recent_successes": list(self.recent_successes)}
         return {"logged": self.logged, "values": dict(self._values), **recent}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from `state`."""
+        """Restore what `state_dict` returned."""
         self.logged = state["logged"]
         self.recent += state["recent"]
         self.recent_successes += state["recent_successes"]

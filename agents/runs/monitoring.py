@@ -1,4 +1,4 @@
-"""A run's log: rows of metrics, evaluations, video clips, and calls to `progress` and `on_log`."""
+"""A run's logging: metrics, evaluations, videos, and the `progress` and `on_log` callbacks."""
 
 import contextlib
 import math
@@ -8,26 +8,26 @@ from statistics import fmean
 
 from batchers import Logger
 
-from ..networks.collectives import together
+from ..networks.collectives import distributed_mode
 from ..settings.config import TrainingConfig, seed_for
-from .global_rng import others_turn
+from .global_rng import released_rng
 from .learner import BaseLearner
 from .metrics import Metrics, OnLog, Progress
 from .periodic_evaluation import PeriodicEvaluation
-from .rendering import film
+from .rendering import render_episodes
 from .saver import Saver
 from .task import Task
 
-_PROGRESS_EVERY = 1.0  # seconds between two calls of `progress`, where rows are further apart
-_CLIP_STEPS = 500  # the longest clip for TensorBoard
+_PROGRESS_EVERY = 1.0  # seconds between calls of `progress`, if logged rows are further apart
+_VIDEO_STEPS = 500  # the maximum length of a video for TensorBoard
 
 
-class Journal:
-    """Writes a run's folder from `step` on. Nothing in it can change what training does.
+class Monitor:
+    """Logs and evaluates a run, starting at `step`. This never affects what the run learns.
 
     Attributes:
         saver: writes the checkpoints.
-        ended: whether `on_log` has asked for the run to end, or evaluation has failed for good.
+        ended: whether `on_log` has asked for the run to end, or evaluation has failed permanently.
     """
 
     def __init__(
@@ -44,66 +44,66 @@ class Journal:
         self._config, self._task, self._learner, self.logger = config, task, learner, logger
         self.evaluation, (self._progress, self._on_log) = evaluation, callbacks
         self.saver, self.ended = saver, False
-        self._shown: dict[str, float] = {}
-        self._filmed, self._reported = step, time.monotonic()
+        self._latest: dict[str, float] = {}
+        self._video_step, self._report_time = step, time.monotonic()
 
-    def note(self, step: int, row: dict[str, float] | None, metrics: Metrics) -> None:
-        """After an iteration: log `row`, if there is one, and see to whatever is due."""
+    def after_iteration(self, step: int, row: dict[str, float] | None, metrics: Metrics) -> None:
+        """Log `row`, if any, and do whatever is due: progress reports, scores and videos."""
         if metrics.recent:
-            self._shown["train"] = fmean(metrics.recent)
+            self._latest["train"] = fmean(metrics.recent)
         if metrics.recent_successes:
-            self._shown["train success"] = fmean(metrics.recent_successes)
+            self._latest["train success"] = fmean(metrics.recent_successes)
         if row is not None:
             self.write(step, row)
-        if row is not None or time.monotonic() - self._reported >= _PROGRESS_EVERY:
+        if row is not None or time.monotonic() - self._report_time >= _PROGRESS_EVERY:
             self.report(step)
-        self.take_score()
-        if step - self._filmed >= (self._config.video_every or math.inf):
-            self._filmed = step
-            seed = seed_for(self._config, "video")  # one episode each time, so that clips compare
-            clip = film(self._learner.actor, self._task, 1, seed, _CLIP_STEPS).gif
+        self.poll_evaluation()
+        if step - self._video_step >= (self._config.video_every or math.inf):
+            self._video_step = step
+            seed = seed_for(self._config, "video")  # a fixed seed, so that videos are comparable
+            clip = render_episodes(self._learner.actor, self._task, 1, seed, _VIDEO_STEPS).gif
             self.logger.add_image("eval/clip", clip, step)
 
     def write(self, step: int, row: dict[str, float]) -> None:
-        """Log `row`, and show it to `on_log`."""
+        """Log `row`, and pass it to `on_log`."""
         for name, value in row.items():
             self.logger.add_scalar(name, value, step)
         if row and self._on_log:
-            with _users_turn():
+            with _isolated_callback():
                 answer = self._on_log(step, row, self._learner.agent)
             self.ended |= answer is not None and not answer
 
     def report(self, step: int) -> None:
-        """Show the latest returns to `progress`."""
-        self._reported = time.monotonic()
+        """Pass the latest returns to `progress`."""
+        self._report_time = time.monotonic()
         if self._progress:
-            with _users_turn():
-                self._progress(step, self._shown)
+            with _isolated_callback():
+                self._progress(step, self._latest)
 
     def evaluate(self, step: int) -> None:
-        """Have the weights of this `step` evaluated, unless earlier ones are still playing."""
+        """Start to evaluate the weights of this `step`, unless an evaluation is still running."""
         if self.evaluation:
             self.evaluation.start(step)
 
-    def take_score(self, blocking: bool = False) -> None:
+    def poll_evaluation(self, blocking: bool = False) -> None:
         """Log the evaluation that has finished, if one has."""
         if self.evaluation and (result := self.evaluation.poll(blocking)):
             step, row = result
-            self._shown["eval"] = row.get("eval/return_against_random", row["eval/return"])
+            self._latest["eval"] = row.get("eval/return_against_random", row["eval/return"])
             if "eval/success_rate" in row:
-                self._shown["eval success"] = row["eval/success_rate"]
+                self._latest["eval success"] = row["eval/success_rate"]
             self.write(step, row)
         self.ended |= bool(self.evaluation and self.evaluation.failure)
 
     def evaluate_last(self, step: int) -> None:
-        """Wait until the weights of this `step` have a score, or evaluation has failed for good."""
+        """Wait until the weights of this `step` have a score, unless evaluation has given up."""
         while self.evaluation and self.evaluation.is_behind(step):
             self.evaluate(step)
-            self.take_score(blocking=True)
+            self.poll_evaluation(blocking=True)
 
 
 @contextlib.contextmanager
-def _users_turn() -> Iterator[None]:
-    """Whatever a callback draws or observes, training goes on the same."""
-    with others_turn(), together(False):
+def _isolated_callback() -> Iterator[None]:
+    """Keep a callback's random numbers and collective operations from affecting training."""
+    with released_rng(), distributed_mode(False):
         yield

@@ -1,4 +1,4 @@
-"""Keeps numbers that are not finite out of a learner, and so out of its checkpoints."""
+"""Keeps NaN and infinity out of a learner and its checkpoints."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -7,29 +7,29 @@ from torch import Tensor
 
 from batchers import TemporalDictTensor
 
-_LARGEST = 1e18  # a loss squares its errors, and float32 ends at 3e38
+_MAX_MAGNITUDE = 1e18  # a loss squares its errors, and float32 overflows at 3e38
 
 
 def require_learnable(batch: TemporalDictTensor, keys: Iterable[str], name: str, step: int) -> None:
-    """Refuse a `batch` of the environment `name` with NaN or a huge number under one of `keys`."""
+    """Raise if one of `keys` in `batch` holds NaN or a huge number. `name` is the environment's."""
     for key in keys:
         values = batch[key]
         if not (values.is_floating_point() and values.numel()):
             continue
-        if all(abs(end.item()) <= _LARGEST for end in values.aminmax()):
+        if all(abs(end.item()) <= _MAX_MAGNITUDE for end in values.aminmax()):
             continue
-        wrong = ~(values.abs() <= _LARGEST)
+        invalid = ~(values.abs() <= _MAX_MAGNITUDE)
         if key.startswith("_frame"):  # nothing is learned from the frame after a termination
-            wrong[batch["_terminated"]] = False
-        if wrong.any():
-            row, t, *_ = place = wrong.nonzero()[0].tolist()
+            invalid[batch["_terminated"]] = False
+        if invalid.any():
+            row, t, *_ = index = invalid.nonzero()[0].tolist()
             what = "the reward" if key == "_reward" else f'the observation "{key.lstrip("_")}"'
-            number = batch.info["env_index"][row] if "env_index" in batch.info else row
+            env_index = batch.info["env_index"][row] if "env_index" in batch.info else row
             raise ValueError(
-                f"In environment {number} of {name}, {what} is {values[tuple(place)]:g} at step "
+                f"In environment {env_index} of {name}, {what} is {values[tuple(index)]:g} at step "
                 f"{batch['_episode_length'][row, t]} of an episode, after {step:,} steps of the "
-                f"run. Nothing can be learned from NaN or from a number beyond {_LARGEST:g}. Mend "
-                "the environment, or clip in a wrapper. The last checkpoint is intact."
+                f"run. Nothing can be learned from NaN or from a number beyond {_MAX_MAGNITUDE:g}. "
+                "Fix the environment, or clip in a wrapper. The last checkpoint is intact."
             )
 
 

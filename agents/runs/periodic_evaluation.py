@@ -1,4 +1,4 @@
-"""The evaluations beside a training run, and its `best.pt`."""
+"""Evaluates the agent in the background during training, and writes `best.pt`."""
 
 import copy
 import math
@@ -9,7 +9,7 @@ from batchers import read_runs
 
 from ..settings.config import TrainingConfig, seed_for
 from .checkpoints import load_checkpoint
-from .global_rng import own_turn
+from .global_rng import exclusive_rng
 from .learner import BaseLearner
 from .saver import Saver
 from .scoring import Scorer, is_cooperative, returns_by_player, success_rate
@@ -24,10 +24,10 @@ class EvaluationError(RuntimeError):
 
 
 class PeriodicEvaluation:
-    """Evaluates one set of weights at a time while training goes on, and saves the best.
+    """Evaluates one set of weights at a time while training continues, and saves the best.
 
     Attributes:
-        failure: why no further evaluation is possible, once that is so.
+        failure: the error that ended evaluation permanently, or `None`.
     """
 
     def __init__(
@@ -35,48 +35,48 @@ class PeriodicEvaluation:
     ) -> None:
         self._config, self._task, self._learner, self._settings = config, task, learner, settings
         self._scorer: Scorer | None = self._new_scorer(settings["seed"])
-        self._playing: dict[str, Any] | None = None  # what best.pt would hold
-        self._best, self._evaluated, self._n_failures = -math.inf, -1, 0
-        # In a game whose players are opposed, the policy's score against itself says nothing.
+        self._pending: dict[str, Any] | None = None  # what best.pt would hold
+        self._best, self._evaluated_step, self._n_failures = -math.inf, -1, 0
+        # In a competitive game, the score in self-play does not measure the policy's strength.
         self._is_cooperative = None if task.n_players else True
         self.failure: EvaluationError | None = None
 
     def open(self, saver: Saver) -> None:
-        """Take over the best score, and the last evaluation's step, from the run's folder."""
+        """Read the best score and the last evaluation's step from the run's folder."""
         self._saver = saver
         if (saver.folder / "best.pt").exists():
             best = load_checkpoint(saver.folder / "best.pt")
             self._is_cooperative = best.get("is_cooperative", self._is_cooperative)
             self._best = best["mean_return"] if self._is_cooperative is not None else -math.inf
             scored = read_runs(saver.folder).query("name == 'eval/return'")["step"]
-            self._evaluated = max(scored, default=-1)
+            self._evaluated_step = max(scored, default=-1)
 
     def start(self, step: int) -> None:
-        """Have the weights of this `step` evaluated, unless earlier ones are still playing."""
-        if self._playing or self.failure or step <= self._evaluated:
+        """Start to evaluate the weights of this `step`, unless an evaluation is still running."""
+        if self._pending or self.failure or step <= self._evaluated_step:
             return
         try:
             seed = seed_for(self._config, f"evaluation {self._n_failures} at {step}")
             self._scorer = self._scorer or self._new_scorer(seed)
         except Exception as error:
-            return self._note_failure(error)
+            return self._record_failure(error)
         self._learner.actor  # noqa: B018 - reading it brings its attributes up to date
         self._scorer.start(against_random=not self._is_cooperative)
-        self._playing = {"step": step, **copy.deepcopy(self._saver.agent_state())}
+        self._pending = {"step": step, **copy.deepcopy(self._saver.agent_state())}
 
     def poll(self, blocking: bool = False) -> tuple[int, dict[str, float]] | None:
         """The step and the metrics of the evaluation that has finished, if one has."""
-        if self._playing is None or self._scorer is None:
+        if self._pending is None or self._scorer is None:
             return None
         try:
             result = self._scorer.poll(blocking)
         except Exception as error:  # without workers, the environment's own error arrives here
-            self._note_failure(error)
+            self._record_failure(error)
             return None
         if result is None:
             return None
-        (episodes, against_random), weights = result, self._playing
-        self._playing, self._evaluated, self._n_failures = None, weights["step"], 0
+        (episodes, against_random), weights = result, self._pending
+        self._pending, self._evaluated_step, self._n_failures = None, weights["step"], 0
         score = episodes["return"].mean().item()
         row = {"eval/return": score, "eval/length": episodes["length"].float().mean().item()}
         if (rate := success_rate(episodes)) is not None:
@@ -89,34 +89,34 @@ class PeriodicEvaluation:
             score = row["eval/return_against_random"] = against_random
         if self._best <= score < math.inf:
             self._best = score
-            own = {"mean_return": score, "is_cooperative": self._is_cooperative}
-            self._saver.save("best.pt", **weights, **own)
+            result_entries = {"mean_return": score, "is_cooperative": self._is_cooperative}
+            self._saver.save("best.pt", **weights, **result_entries)
         return weights["step"], row
 
     def is_behind(self, step: int) -> bool:
-        """Whether the weights of this `step` have yet to get a score, and still can."""
-        return self._evaluated < step and not self.failure
+        """Whether the weights of this `step` have no score yet, and can still be evaluated."""
+        return self._evaluated_step < step and not self.failure
 
     def close(self) -> None:
-        """End the evaluation's worker."""
+        """Stop the evaluation's worker."""
         if self._scorer:
             self._scorer.batcher.close()
 
     def _new_scorer(self, seed: int) -> Scorer:
         settings = self._settings | {"seed": seed}
-        with own_turn():
+        with exclusive_rng():
             n_episodes = self._config.eval_episodes
             return Scorer(self._learner.actor, self._task, n_episodes, _TIME_LIMIT, **settings)
 
-    def _note_failure(self, error: Exception) -> None:
+    def _record_failure(self, error: Exception) -> None:
         self.close()
-        self._scorer = self._playing = None
+        self._scorer = self._pending = None
         self._n_failures += 1
         if self._n_failures < _ATTEMPTS:
             message = f"An evaluation failed, and the next one gets a new worker: {error}"
             return warnings.warn(message, RuntimeWarning, stacklevel=2)
         self.failure = EvaluationError(
             f"{_ATTEMPTS} evaluations in a row have failed, the last with: {error}\nThe run is "
-            "saved. Mend the cause, or set eval_episodes to 0 in its config.json, and resume it."
+            "saved. Fix the cause, or set eval_episodes to 0 in its config.json, and resume it."
         )
         self.failure.__cause__ = error

@@ -11,8 +11,8 @@ from typing import Any
 
 import batchers
 
-from ..settings.names import is_users
-from .checkpoints import check_version, replace
+from ..settings.names import is_user_code
+from .checkpoints import check_version, write_atomically
 
 RECORD_VERSION = 1
 
@@ -32,26 +32,28 @@ def read_record(folder: Path) -> dict[str, Any] | None:
 
 
 def write_record(folder: Path, finished: bool, code: str | None) -> None:
-    """Say whether the run has `finished`, and add this version and this `code` to its history."""
+    """Record whether the run has `finished`, and add the library version and `code` to it."""
     record: dict[str, Any] = {"versions": [], "code": [], **(read_record(folder) or {})}
     record |= {"format_version": RECORD_VERSION, "finished": finished}
     for key, value in {"versions": batchers.__version__, "code": code}.items():
         if value and record[key][-1:] != [value]:
             record[key].append(value)
-    replace(folder / "run.json", lambda file: file.write(json.dumps(record, indent=2).encode()))
+    write_atomically(
+        folder / "run.json", lambda file: file.write(json.dumps(record, indent=2).encode())
+    )
 
 
 def code_digest(parts: Iterable[Any]) -> str | None:
     """A hash of the user's code that these classes and functions run, or `None` if there is none.
 
-    It is taken from the bytecode in memory, so a comment changes nothing, and a notebook has one.
+    The hash is computed from the loaded bytecode, so it ignores comments and works in notebooks.
     """
     seen: set[int] = set()
-    words = [word for part in parts for word in _words(part, seen)]
-    return hashlib.sha256(repr(words).encode()).hexdigest()[:12] if words else None
+    tokens = [token for part in parts for token in _tokens(part, seen)]
+    return hashlib.sha256(repr(tokens).encode()).hexdigest()[:12] if tokens else None
 
 
-def _words(part: Any, seen: set[int]) -> Iterator[Any]:
+def _tokens(part: Any, seen: set[int]) -> Iterator[Any]:
     if isinstance(part, functools.partial):
         part = part.func
     part = getattr(part, "__func__", None) or getattr(part, "fget", None) or part
@@ -59,7 +61,7 @@ def _words(part: Any, seen: set[int]) -> Iterator[Any]:
     if id(part) in seen or not (inspect.isclass(part) or inspect.isfunction(part)):
         return
     seen.add(id(part))
-    if not is_users(part):
+    if not is_user_code(part):
         return
     if inspect.isfunction(part):
         yield [_constant(value) for value in part.__defaults__ or ()]
@@ -70,9 +72,9 @@ def _words(part: Any, seen: set[int]) -> Iterator[Any]:
         if not name.startswith("__") and name not in settings:
             yield name, _constant(member)
         if not (settings and name == "__init__"):
-            yield from _words(member, seen)
+            yield from _tokens(member, seen)
     for base in part.__bases__:
-        yield from _words(base, seen)
+        yield from _tokens(base, seen)
 
 
 def _instructions(code: CodeType, function: Any, seen: set[int]) -> Iterator[Any]:
@@ -84,11 +86,11 @@ def _instructions(code: CodeType, function: Any, seen: set[int]) -> Iterator[Any
             yield _constant(value)
     for name in code.co_names:
         value = function.__globals__.get(name)
-        if name.isupper() and "SEED" not in name:  # a constant; other variables change as it runs
+        if name.isupper() and "SEED" not in name:  # a constant; other globals change at run time
             yield _constant(value)
-        yield from _words(value, seen)
+        yield from _tokens(value, seen)
         for attribute in code.co_names if inspect.ismodule(value) else ():
-            yield from _words(vars(value).get(attribute), seen)
+            yield from _tokens(vars(value).get(attribute), seen)
 
 
 def _constant(value: Any) -> Any:

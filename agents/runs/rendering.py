@@ -14,27 +14,27 @@ from PIL import Image
 
 from batchers import Agent, SegmentBatcher
 
-from .global_rng import own_turn
+from .global_rng import exclusive_rng
 from .scoring import GREEDY
 from .task import Task
 
-_LONGEST_SIDE = 400  # pixels; larger pictures are shrunk by a whole factor
-_SHORTEST_SIDE = 200  # and smaller ones, such as a grid of cells, are enlarged
-_MOST_FPS = 50  # viewers slow a faster GIF down
+_MAX_SIDE = 400  # in pixels; larger images are shrunk by an integer factor
+_MIN_SIDE = 200  # smaller images, such as a grid of cells, are enlarged
+_MAX_FPS = 50  # viewers slow a faster GIF down
 
 
-class Film(NamedTuple):
+class Video(NamedTuple):
     """The bytes of a GIF, and the return of each episode in it."""
 
     gif: bytes
     returns: list[float]
 
 
-def film(agent: Agent, task: Task, n_episodes: int, seed: int, max_steps: int) -> Film:
-    """Play episodes of a run's `task`, each of at most `max_steps`, in this process."""
+def render_episodes(agent: Agent, task: Task, n_episodes: int, seed: int, max_steps: int) -> Video:
+    """Record greedy episodes of a run's `task`, each of at most `max_steps`, in this process."""
     limit = min(max_steps, task.time_limit() or max_steps)
-    pictures: list[Image.Image] = []
-    cameras: list[_Camera] = []
+    images: list[Image.Image] = []
+    recorders: list[_Recorder] = []
 
     def make() -> Any:
         env = task.single_env(render=True)
@@ -44,81 +44,89 @@ def film(agent: Agent, task: Task, n_episodes: int, seed: int, max_steps: int) -
         ):
             env.close()
             raise ValueError(
-                f'{task.name} cannot draw itself: "rgb_array" is not among its render_modes. '
-                "Give it a render method, or do without video."
+                f'{task.name} cannot be rendered: "rgb_array" is not among its render_modes. Give '
+                "it a render method, or turn video off."
             )
-        cameras.append(_Camera(env, pictures))
-        return env if task.n_players else _Filmed(gym.wrappers.TimeLimit(env, limit), cameras[0])
+        recorders.append(_Recorder(env, images))
+        return (
+            env
+            if task.n_players
+            else _CaptureImages(gym.wrappers.TimeLimit(env, limit), recorders[0])
+        )
 
     returns = []
-    with own_turn(), _no_screen(), SegmentBatcher(
+    with exclusive_rng(), _headless(), SegmentBatcher(
         agent, make, n_envs=1, n_timesteps=1 if task.n_players else 100, autoreset=False,
         n_workers=0, seed=seed, info_keys=task.info_keys, max_episode_steps=limit,
     ) as batcher:  # fmt: skip
         for _ in range(n_episodes):
             batcher.reset(GREEDY)
-            ends = []
+            final_returns = []
             while batcher.n_running:
                 batch = batcher.collect()
-                ends += batch["_episode_return"][batch["_done"]].tolist()
-                if task.n_players:  # a game takes no wrapper of Gymnasium's
-                    cameras[0].shoot()
-            returns.append(fmean(ends))
+                final_returns += batch["_episode_return"][batch["_done"]].tolist()
+                if task.n_players:  # a PettingZoo game cannot use a Gymnasium wrapper
+                    recorders[0].capture()
+            returns.append(fmean(final_returns))
     file = io.BytesIO()
-    pictures[0].save(
-        file, "GIF", save_all=True, append_images=pictures[1:], duration=cameras[0].delay, loop=0
+    images[0].save(
+        file, "GIF", save_all=True, append_images=images[1:], duration=recorders[0].delay, loop=0
     )
-    return Film(file.getvalue(), returns)
+    return Video(file.getvalue(), returns)
 
 
-class _Filmed(gym.Wrapper[Any, Any, Any, Any]):
-    """Has `camera` shoot at each reset, at each episode's end, and every few steps."""
+class _CaptureImages(gym.Wrapper[Any, Any, Any, Any]):
+    """Captures an image at each reset, at each episode's end, and every `recorder.stride` steps."""
 
-    def __init__(self, env: gym.Env[Any, Any], camera: "_Camera") -> None:
+    def __init__(self, env: gym.Env[Any, Any], recorder: "_Recorder") -> None:
         super().__init__(env)
-        self._camera, self._steps = camera, 0
+        self._recorder, self._steps = recorder, 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         result, self._steps = self.env.reset(seed=seed, options=options), 0
-        self._camera.shoot()
+        self._recorder.capture()
         return result
 
     def step(self, action: Any) -> Any:
         result, self._steps = self.env.step(action), self._steps + 1
-        if self._steps % self._camera.stride == 0 or result[2] or result[3]:
-            self._camera.shoot()
+        if self._steps % self._recorder.stride == 0 or result[2] or result[3]:
+            self._recorder.capture()
         return result
 
 
-class _Camera:
-    """Adds pictures of `env` to `pictures`. One every `stride` steps plays at its own speed."""
+class _Recorder:
+    """Appends rendered images of `env` to `images`.
 
-    def __init__(self, env: Any, pictures: list[Image.Image]) -> None:
+    One image every `stride` steps, shown for `delay` milliseconds, plays at the environment's
+    speed.
+    """
+
+    def __init__(self, env: Any, images: list[Image.Image]) -> None:
         fps = env.metadata.get("render_fps") or 30
-        self.env, self._pictures, self.stride = env, pictures, math.ceil(fps / _MOST_FPS)
-        self.delay = 10 * round(100 * self.stride / fps)  # milliseconds; a GIF counts in tens
+        self.env, self._images, self.stride = env, images, math.ceil(fps / _MAX_FPS)
+        self.delay = 10 * round(100 * self.stride / fps)  # a GIF's delay is a multiple of 10 ms
 
-    def shoot(self) -> None:
+    def capture(self) -> None:
         try:
             pixels = np.asarray(self.env.render())
             if pixels.dtype.kind in "bf" and pixels.max() <= 1:
                 pixels = np.round(255 * pixels)
-            picture = Image.fromarray(pixels.clip(0, 255).astype(np.uint8).squeeze()).convert("RGB")
+            image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8).squeeze()).convert("RGB")
         except Exception as error:  # each renderer has errors of its own
             raise ValueError(
-                f"The environment could not draw itself: {error}\nClassic control, toy text and "
-                "Box2D need pygame-ce. MuJoCo without a screen needs MUJOCO_GL=egl or osmesa."
+                f"The environment could not be rendered: {error}\nClassic control, toy text and "
+                "Box2D need pygame-ce. MuJoCo without a display needs MUJOCO_GL=egl or osmesa."
             ) from error
-        picture = picture.reduce(math.ceil(max(picture.size) / _LONGEST_SIDE))
-        if (factor := _SHORTEST_SIDE // max(picture.size)) > 1:
-            size = factor * picture.width, factor * picture.height
-            picture = picture.resize(size, Image.Resampling.NEAREST)
-        self._pictures.append(picture.quantize(method=Image.Quantize.FASTOCTREE))
+        image = image.reduce(math.ceil(max(image.size) / _MAX_SIDE))
+        if (factor := _MIN_SIDE // max(image.size)) > 1:
+            size = factor * image.width, factor * image.height
+            image = image.resize(size, Image.Resampling.NEAREST)
+        self._images.append(image.quantize(method=Image.Quantize.FASTOCTREE))
 
 
 @contextlib.contextmanager
-def _no_screen() -> Iterator[None]:
-    """Keep pygame from looking for a screen and speakers: on a server, it would complain."""
+def _headless() -> Iterator[None]:
+    """Keep pygame from looking for a display and audio device, which a server does not have."""
     unset = {"SDL_VIDEODRIVER", "SDL_AUDIODRIVER"} - set(os.environ)
     os.environ.update(dict.fromkeys(unset, "dummy"))
     try:

@@ -1,4 +1,4 @@
-"""Writes a run's checkpoints, unless the learning has diverged."""
+"""Writes a run's checkpoints, unless training has diverged."""
 
 import time
 from pathlib import Path
@@ -12,7 +12,7 @@ from .learner_state import LearnerState
 from .nan_checks import not_finite
 from .task import Task
 
-_LARGE = 2**25  # the bytes from which a checkpoint is large, as with a replay buffer of images
+_LARGE = 2**25  # a checkpoint above this many bytes is large, as with a buffer of images
 _PAUSE = 30  # after a large checkpoint, wait this many times its write time before the next
 
 
@@ -20,7 +20,7 @@ class Saver:
     """Writes checkpoints beside the files of `logger`.
 
     If a write fails, as on a full disk or a locked file, the earlier checkpoint and all rows up to
-    it stay whole, so the run can be resumed to the same result.
+    it stay intact, so the run can be resumed with the same result.
     """
 
     def __init__(
@@ -28,7 +28,8 @@ class Saver:
     ) -> None:
         self._learner, self._state, self._task, self._logger = learner, state, task, logger
         self._next_save = 0.0
-        self._constants = set(not_finite(self._learned(learner.state_dict())))  # such as a mask
+        # Some tensors, such as masks, are infinite by design, and do not indicate divergence.
+        self._constants = set(not_finite(self._learned(learner.state_dict())))
 
     @property
     def folder(self) -> Path:
@@ -45,9 +46,9 @@ class Saver:
         start, file, agent = time.monotonic(), self.folder / name, self._learner.agent
         for key in sorted(set(not_finite(self._learned(contents))) - self._constants):
             raise ValueError(
-                f'By step {contents["step"]:,}, "{key}" holds NaN or infinity: the learning has '
-                f"diverged, so {name} stays as it was. Lower the learning rate, or bring the "
-                "rewards to a smaller scale."
+                f'By step {contents["step"]:,}, "{key}" holds NaN or infinity: training has '
+                f"diverged, so {name} was not overwritten. Lower the learning rate, or scale the "
+                "rewards down."
             )
         is_ready_made = type(agent).__module__.startswith("batchers.")
         description = {
@@ -65,5 +66,5 @@ class Saver:
         return time.monotonic() >= self._next_save
 
     def _learned(self, contents: dict[str, Any]) -> dict[str, Any]:
-        """The networks and optimizers among `contents`, without what the environment gave."""
+        """The networks and optimizers in `contents`, without any data from the environment."""
         return {name: contents.get(name) for name in self._learner.learned_parts()}

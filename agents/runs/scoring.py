@@ -1,4 +1,4 @@
-"""Plays the greedy episodes of an evaluation, without making its caller wait for them."""
+"""Runs the greedy episodes of an evaluation, without blocking the caller."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from batchers import Agent, DictTensor, SegmentBatcher, flatten_space
 
 from ..networks import ActorCritic
 from ..networks.heads import per_row
-from .global_rng import own_turn
+from .global_rng import exclusive_rng
 from .task import Task
 from .wrappers import SUCCESS
 
@@ -20,21 +20,21 @@ T = TypeVar("T")
 Waiting = Generator[None, None, T]  # yields whenever a batch is not ready, and returns a T
 
 GREEDY = {"stochastic": False}
-_MOST_ENVS = 16
-_SEGMENT_NUMBERS = 2**20  # observed in one segment, or else 100 steps
+_MAX_ENVS = 16
+_SEGMENT_VALUES = 2**20  # observed values per segment, which has 100 steps or more
 
 
 class Scorer:
-    """Evaluates `agent` in a batcher of its own, which plays segments.
+    """Evaluates `agent` in a `SegmentBatcher` of its own.
 
-    It keeps only each episode's last step, since whole episodes of images would fill the memory.
+    It keeps only each episode's last step, since whole episodes of images could exhaust memory.
 
     Args:
-        agent: whose weights at each `start` are evaluated.
+        agent: the agent, whose current weights are evaluated at each `start`.
         task: makes the environment.
-        n_episodes: per evaluation.
-        default_limit: cuts episodes where neither the environment's id nor the run does.
-        settings: further arguments of the batcher.
+        n_episodes: the number of episodes per evaluation.
+        default_limit: the time limit to use if neither the environment's id nor the run has one.
+        settings: additional arguments of the batcher.
     """
 
     def __init__(
@@ -43,11 +43,12 @@ class Scorer:
         self._task, self._n_episodes, self._blocking = task, n_episodes, False
         self._agent = _WithRandomPlayers(agent, task) if task.n_players else agent
         # Some vector environments cannot reset one episode alone, so we stop playing instead.
-        self._cut_at = default_limit if task.is_vector and not task.has_time_limit else math.inf
-        n_envs = min(n_episodes, _MOST_ENVS)
+        needs_limit = task.is_vector and not task.has_time_limit
+        self._truncate_at = default_limit if needs_limit else math.inf
+        n_envs = min(n_episodes, _MAX_ENVS)
         frames = flatten_space(task.spaces[0], "frame").values()
-        numbers = n_envs * (16 + sum(math.prod(part.shape or ()) for part in frames))
-        self._n_timesteps = min(max(100, _SEGMENT_NUMBERS // numbers), default_limit)
+        values_per_step = n_envs * (16 + sum(math.prod(part.shape or ()) for part in frames))
+        self._n_timesteps = min(max(100, _SEGMENT_VALUES // values_per_step), default_limit)
         self.batcher = SegmentBatcher(
             self._agent, n_envs=n_envs, n_timesteps=self._n_timesteps, autoreset=False,
             max_episode_steps=task.time_limit(None if task.is_vector else default_limit),
@@ -56,17 +57,17 @@ class Scorer:
         )  # fmt: skip
 
     def start(self, against_random: bool = False) -> None:
-        """Begin an evaluation of the agent's present weights."""
+        """Begin an evaluation of the agent's current weights."""
         self.batcher.update(self._agent.state_dict())
         self._evaluation = self._evaluate(against_random)
         next(self._evaluation)
 
     def poll(self, blocking: bool) -> tuple[DictTensor, float | None] | None:
-        """Keep the evaluation going. Once it has ended, this gives two things.
+        """Advance the evaluation. Returns `None` until it has ended, and then a pair.
 
-        The first has `return`, `length`, `game`, `player`, and what `success_rate` reads, with one
-        value for each episode or each player. The second is the mean return against random
-        opponents, if any.
+        The pair's first item has `return`, `length`, `game`, `player`, and what `success_rate`
+        reads, with one value for each episode or each player. The second is the mean return against
+        random opponents, if any.
         """
         self._blocking = blocking
         try:
@@ -79,45 +80,47 @@ class Scorer:
         episodes = yield from self._play(self._n_episodes, random_opponents=False)
         if not against_random:
             return episodes, None
-        # The policy takes each seat in turn, and equally often.
+        # The policy plays as each player in turn, and equally often.
         n_players = self._task.n_players
         n_games = n_players * math.ceil(self._n_episodes / n_players)
         games = yield from self._play(n_games, random_opponents=True)
-        own = games["return"][games["player"] == games["game"] % n_players]
-        return episodes, own.mean().item()
+        policy_returns = games["return"][games["player"] == games["game"] % n_players]
+        return episodes, policy_returns.mean().item()
 
     def _play(self, n: int, random_opponents: bool) -> Waiting[DictTensor]:
-        batcher, n_players, ends = self.batcher, self._task.n_players, []
+        batcher, n_players, final_steps = self.batcher, self._task.n_players, []
         columns = {"return": "_episode_return", "length": "_episode_length"}
         if self._task.success_keys:
             columns |= {"success": f"_{SUCCESS}", "has_outcome": f"_{SUCCESS}?"}
         for first in range(0, n, batcher.n_envs):
             agent_info: dict[str, Any] = dict(GREEDY)
             if n_players:
-                seats = torch.arange(first, first + batcher.n_envs) % n_players
-                is_opponent = torch.arange(n_players) != seats[:, None]
+                policy_player = torch.arange(first, first + batcher.n_envs) % n_players
+                is_opponent = torch.arange(n_players) != policy_player[:, None]
                 agent_info["random"] = is_opponent.flatten() & random_opponents
             batcher.reset(agent_info)
             for steps in itertools.count(0, self._n_timesteps):
-                if not batcher.n_running or steps >= self._cut_at:
+                if not batcher.n_running or steps >= self._truncate_at:
                     break
                 batcher.execute()
                 if not (first or steps or random_opponents):
-                    yield  # to `start`, which must not play in the caller
+                    yield  # return to `start`, which must not step the environments itself
                 while (batch := batcher.get(self._blocking)) is None:
                     yield
                 if not batch.n_elems():
                     continue
                 game, length = first + batch.info["env_index"], batch["_episode_length"]
-                is_end = (batch["_done"] & (length < self._cut_at)) | (length == self._cut_at)
+                limit = self._truncate_at
+                is_end = (batch["_done"] & (length < limit)) | (length == limit)
                 row, t = (is_end & (game < n)[:, None]).nonzero(as_tuple=True)
-                who = {"game": game[row], "player": batch.info.get("player", 0 * game)[row]}
-                ends.append(DictTensor(who | {k: batch[key][row, t] for k, key in columns.items()}))
-        return DictTensor.cat(ends)
+                ids = {"game": game[row], "player": batch.info.get("player", 0 * game)[row]}
+                values = {name: batch[key][row, t] for name, key in columns.items()}
+                final_steps.append(DictTensor(ids | values))
+        return DictTensor.cat(final_steps)
 
 
 def success_rate(episodes: DictTensor) -> float | None:
-    """The share of episodes that ended with a true `is_success`; `None` if none had that entry."""
+    """The fraction of episodes that ended with a true `is_success`; `None` if none reported it."""
     if "success" not in episodes or not episodes["has_outcome"].any():
         return None
     return episodes["success"].double().mean().item()
@@ -125,12 +128,14 @@ def success_rate(episodes: DictTensor) -> float | None:
 
 def returns_by_player(episodes: DictTensor, players: Sequence[str]) -> dict[str, float]:
     """The mean return of each player who has moved."""
-    own = {name: episodes["return"][episodes["player"] == i] for i, name in enumerate(players)}
-    return {name: returns.mean().item() for name, returns in own.items() if len(returns)}
+    by_player = {
+        name: episodes["return"][episodes["player"] == i] for i, name in enumerate(players)
+    }
+    return {name: returns.mean().item() for name, returns in by_player.items() if len(returns)}
 
 
 def is_cooperative(episodes: DictTensor) -> bool | None:
-    """Whether all players' returns rise and fall together; `None` while they are all zero."""
+    """Whether all players' returns are strongly correlated, or `None` if they are all zero."""
     game, player = episodes["game"], episodes["player"]
     returns = torch.zeros(int(player.max()) + 1, int(game.max()) + 1, dtype=torch.float64)
     returns[player, game] = episodes["return"].double()
@@ -147,7 +152,7 @@ class _WithRandomPlayers(Agent):
     def __init__(self, agent: Agent, task: Task) -> None:
         super().__init__()
         self.agent = agent
-        with own_turn():  # with no features and no biases, every choice is equally likely
+        with exclusive_rng():  # with no features and no biases, every choice is equally likely
             self.random = ActorCritic(*task.spaces, critic=False, encoder=_NoFeatures, net_arch=[])
 
     def initial_state(self, agent_info: DictTensor, n: int) -> Mapping[str, Tensor]:

@@ -1,216 +1,159 @@
-"""A run's environment and the user's parts: alike for training, evaluation, video and export."""
+"""A run's environment, the user's networks, and the keys of a batch that those networks read."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
 import torch
-from gymnasium.envs.registration import EnvSpec
 from torch import Tensor, nn
 
-from batchers import (
-    Agent,
-    DictTensor,
-    EpisodeBatcher,
-    TemporalDictTensor,
-    VectorEnvs,
-    env_spaces,
-    flatten_space,
-)
+from batchers import Agent, DictTensor, EpisodeBatcher, TemporalDictTensor, flatten_space
 
 from ..networks.encoders import EncoderMaker, Encoders, shared
 from ..networks.heads import n_choices
-from ..networks.own_encoder import OwnEncoder
+from ..networks.user_encoder import UserEncoder
 from ..settings.config import TrainingConfig
-from ..settings.families import family_of
-from ..settings.names import is_id, name_of, resolve
+from ..settings.names import name_of, resolve
 from .critic_keys import CriticKeys
+from .env_factory import Env, EnvFactory, env_source
 from .upgrades import CHECKPOINT_VERSION, conventions_of
-from .wrappers import (
-    SUCCESS,
-    MaskInInfo,
-    Wrappers,
-    ends_at_lost_life,
-    frame_stack_of,
-    may_report_success,
-    refuse_misleading_wrappers,
-    registration,
-    spec_with_code,
-    takes,
-    with_success,
-    with_whole_games,
-    wrapped,
-)
-
-Env = gym.Env[Any, Any]
+from .wrappers import SUCCESS
 
 
 class Task:
-    """Makes what the settings name. Whatever is wrong with them raises here, before a run begins.
+    """Builds the environment and the user's networks from a run's settings.
+
+    Training, evaluation, video and export all use a task, so they agree. Invalid settings raise
+    here, before a run begins.
 
     Args:
         config: the run's settings.
-        saved: the checkpoint that the run goes on from, if any.
+        saved: the checkpoint that the run resumes from, if any.
 
     Attributes:
         name: the environment's id or name.
-        spaces: its observation space and its action space, under the wrappers.
+        spaces: its observation space and its action space, with the wrappers applied.
         info_keys: the entries of its info dict that a batch holds.
-        logged_info_keys: those of them that the run's settings name.
-        success_keys: the further info key from which a success rate is taken, if there may be one.
-        critic_keys: what only critics see.
-        is_vector: whether it is a natively batched simulator.
-        players: the names of the players of a game of PettingZoo's.
-        n_players: how many they are; 0 for any other environment.
-        frame_stack: the images in a frame, if it is known to be a stack of them.
+        logged_info_keys: the info keys that the run's settings name, which are logged.
+        success_keys: the extra info key for the success rate, if the environment may report
+            success.
+        critic_keys: the parts of an observation that only critics see.
+        is_vector: whether it is a native vector environment.
+        players: the names of the players, if it is a PettingZoo game.
+        n_players: the number of players, or 0 for a single-agent environment.
+        frame_stack: the number of images in a frame, if the frame is known to be a stack.
     """
-
-    frame_stack: int | None
-    players: list[str]
-    n_players: int
 
     def __init__(self, config: TrainingConfig, saved: Mapping[str, Any] | None = None) -> None:
         formats = ("first_format", "encoder_format")
         self._formats = {key: (saved or {}).get(key, CHECKPOINT_VERSION) for key in formats}
         self.conventions = conventions_of(saved or {}, config.image_layout)
-        self._config, self.name = config, name_of(config.env)
-        self._source = self._spec() if is_id(config.env) else resolve("env", config.env)
+        self._config, source = config, env_source(config.env)
         self._encoder = None if config.encoder is None else resolve("encoder", config.encoder)
         self._agent = None if config.agent is None else resolve("agent", config.agent)
         self.has_own_agent = self._agent is not None
-        self._reads_everything = bool(self._encoder or self._agent)  # as the user's networks may
-        self.is_vector = config.vector or isinstance(self._source, VectorEnvs)
-        self.info_keys, self._masks_by_method = list(config.info_keys), False
-        self._ends_at_lost_life = self._may_report_success = False
+        # Unlike ours, the user's networks may read any key of an observation.
+        self._has_user_network = bool(self._encoder or self._agent)
+
+        self._envs = envs = EnvFactory(source, config, self.conventions)
+        self.name, self.spaces, self.is_vector = envs.name, envs.spaces, envs.is_vector
+        self.players, self.n_players = envs.players, len(envs.players)
+        self.frame_stack = envs.frame_stack
+
+        self.info_keys = list(config.info_keys)
         if self.conventions.info_keys_are_optional:
             self.info_keys = [f"{key}?" for key in self.info_keys]
         self.logged_info_keys = list(self.info_keys)
-        if config.vector and not isinstance(self._source, EnvSpec):
-            raise ValueError(
-                f"vector is on, but {self.name} is no id. Leave it out, and give VectorEnvs as env."
-            )
-        self.spaces = self._spaces(training=False)
-        if config.train_wrappers and (trained := self._spaces(training=True)) != self.spaces:
-            raise ValueError(
-                f"train_wrappers change the spaces from {self.spaces} to {trained}, so the agent "
-                "could not be evaluated without them. Move those that do to wrappers."
-            )
-        self.success_keys = [f"{SUCCESS}?"] if self._may_report_success else []
+        self.success_keys = [f"{SUCCESS}?"] if envs.may_report_success else []
         self.critic_keys = CriticKeys(config.critic_keys, self.spaces[0])
-        if further := self.critic_keys.info_keys:
-            self.critic_keys.require_present(self._first_observations([f"{k}?" for k in further]))
-            self.info_keys += [key for key in further if key not in self._info_columns()]
+        if critic_info_keys := self.critic_keys.info_keys:
+            optional = [f"{key}?" for key in critic_info_keys]
+            self.critic_keys.require_present(self._first_observations(optional))
+            self.info_keys += [key for key in critic_info_keys if key not in self._info_columns()]
         if config.action_mask:
             self._require_mask()
 
-    def env_with_success(self, training: bool) -> Any:
-        """`env`, whose info also has the `success_keys`."""
-        if not self.success_keys:
-            return self.env(training)
-        maker = functools.partial(with_success, self._maker(self._wrappers(training)))
-        maker.__name__ = self.name  # type: ignore[attr-defined]  # for a worker's errors
-        return maker
-
     def env(self, training: bool) -> Any:
-        """What a batcher takes as its `env`. Give it `time_limit` as its `max_episode_steps`."""
-        config, wrappers = self._config, self._wrappers(training)
-        if isinstance(self._source, VectorEnvs):
-            return _vector_of(self._source.make, config.env_kwargs, wrappers)
-        if config.vector:
-            native = gym.VectorizeMode.VECTOR_ENTRY_POINT
-            make = functools.partial(gym.make_vec, self._source, vectorization_mode=native)
-            return _vector_of(make, self._vector_keywords(), wrappers)
-        if not (wrappers or config.env_kwargs):
-            return config.env if isinstance(self._source, EnvSpec) else self._source
-        maker = self._maker(wrappers)
-        maker.__name__ = self.name  # type: ignore[attr-defined]  # for a worker's errors
-        return maker
+        """The `env` argument of a batcher. Also pass `time_limit()` as its `max_episode_steps`."""
+        return self._envs.for_batcher(training)
+
+    def env_with_success(self, training: bool) -> Any:
+        """Like `env`, but the environment's info dict also has the `success_keys`."""
+        return self._envs.for_batcher_with_success(training)
 
     def single_env(self, render: bool = False) -> Env:
-        """One environment as evaluation plays it. Give a batcher `time_limit` for it, too."""
-        if self.is_vector:
-            raise ValueError(
-                f"{self.name} was trained as a vector environment, which cannot be filmed. In "
-                "Python, give record_video one with the same observations: env=lambda: MyEnv()."
-            )
-        keywords = self._config.env_kwargs
-        if render and self._takes_render_mode():
-            keywords = keywords | {"render_mode": "rgb_array"}
-        env: Env = wrapped(self._base(), keywords, self._wrappers(training=False), self._limit())
-        if (
-            render
-            and getattr(env, "render_mode", None) != "rgb_array"
-            and "rgb_array" in _render_modes(env)
-        ):
-            env.unwrapped.render_mode = "rgb_array"  # its maker takes no such argument
-        return env
-
-    def description(self) -> dict[str, Any]:
-        """What a checkpoint holds of the task, beyond the settings."""
-        registered = registration(self._source) if isinstance(self._source, EnvSpec) else {}
-        return self._formats | {"registration": registered, "spaces": str(self.spaces)}
-
-    def difference(self, saved: Mapping[str, Any]) -> str | None:
-        """How the id has been registered anew since the checkpoint `saved`, in words, if it has."""
-        then, now = saved.get("registration"), self.description()["registration"]
-        for key in then | now if then and now else ():
-            if (before := saved["registration"].get(key, "not given")) != now.get(key, "not given"):
-                return (
-                    f"{self.name} is another environment now: its {key} is "
-                    f"{now.get(key, 'not given')}, and was {before} in training."
-                )
-        return None
+        """Make one environment as evaluation uses it. The caller must apply `time_limit()`."""
+        return self._envs.single_env(render)
 
     def time_limit(self, otherwise: int | None = None) -> int | None:
         """A batcher's `max_episode_steps`: the run's, or `otherwise` if the id has none either."""
-        if self._config.max_episode_steps:  # an id's batched simulator gets it where it is made
-            return None if self._config.vector else self._config.max_episode_steps
-        return None if self.has_time_limit else otherwise
+        return self._envs.time_limit(otherwise)
 
     @property
     def has_time_limit(self) -> bool:
-        """Whether the run or the environment's id sets one."""
-        of_id = isinstance(self._source, EnvSpec) and self._source.max_episode_steps
-        return bool(self._config.max_episode_steps or of_id)
+        """Whether the run's settings or the environment's id set a time limit."""
+        return self._envs.has_time_limit
+
+    def parts(self) -> list[Any]:
+        """The classes and functions of the environment, its wrappers and the user's networks."""
+        envs = self._envs
+        return [envs.entry_point(), self._encoder, self._agent, *envs.wrapper_classes()]
+
+    def description(self) -> dict[str, Any]:
+        """What a checkpoint records about the task, in addition to the settings."""
+        registered = self._envs.registration()
+        return self._formats | {"registration": registered, "spaces": str(self.spaces)}
+
+    def difference(self, saved: Mapping[str, Any]) -> str | None:
+        """Describe how the id's registration differs from the checkpoint `saved`, if it does."""
+        old, new = saved.get("registration"), self.description()["registration"]
+        for key in old | new if old and new else ():
+            if (before := saved["registration"].get(key, "not given")) != new.get(key, "not given"):
+                return (
+                    f"{self.name} is a different environment now: its {key} is "
+                    f"{new.get(key, 'not given')}, and was {before} in training."
+                )
+        return None
 
     def own_agent(self) -> Agent:
-        """A new copy of the agent that the `agent` setting names."""
+        """Make a new instance of the agent that the `agent` setting names."""
         name, fix = name_of(self._agent), "from the observation space and the action space"
         if isinstance(self._agent, nn.Module):
-            raise ValueError(f"agent is an instance. Give its class, or a function {fix} to it.")
+            raise ValueError(
+                f"agent is an instance. Give its class, or a function that makes it {fix}."
+            )
         try:
             agent = self._agent(*self.spaces)
         except TypeError as error:
             raise ValueError(f"The agent {name} could not be made {fix}: {error}") from error
         if not isinstance(agent, Agent):
             raise ValueError(
-                f"The agent {name} gave a {type(agent).__name__}. Subclass batchers.Agent."
+                f"The agent {name} returned a {type(agent).__name__}. Subclass batchers.Agent."
             )
         return agent
 
     def encoder(self, observation_space: gym.Space[Any]) -> nn.Module:
-        """A new copy of the user's encoder for the policy, tried on real observations."""
+        """Make a new instance of the user's encoder for the policy, and test it on observations."""
         assert self._encoder is not None
         space = self.critic_keys.policy_space if self._config.critic_keys else observation_space
-        return OwnEncoder(self._encoder, space, self.critic_keys.hide(self.example).clone())
+        return UserEncoder(self._encoder, space, self.critic_keys.hide(self.example).clone())
 
     def network_settings(self) -> dict[str, Any]:
-        """`encoder` and `net_arch`, as every ready-made agent takes them."""
+        """The `encoder` and `net_arch` arguments that every ready-made agent takes."""
         options = {**self.conventions.encoder_options, "without": self.critic_keys.frame_keys}
         encoder = self.encoder if self._encoder else functools.partial(Encoders, **options)
         return {"encoder": encoder, "net_arch": self._config.net_arch}
 
     def critic_encoder(self, policy_encoder: nn.Module | None = None) -> EncoderMaker:
-        """What makes a critic's encoder, which also sees the `critic_keys`.
+        """A factory for a critic's encoder, which also sees the `critic_keys`.
 
-        With `share_encoder`, it gives the features of `policy_encoder`, which it does not train.
+        With `share_encoder`, the critic reads the features of `policy_encoder` without training it.
         """
         if self._config.share_encoder and policy_encoder is not None:
             return shared(policy_encoder)
         if self._encoder:
-            return lambda space: OwnEncoder(self._encoder, space, self.example.clone())
+            return lambda space: UserEncoder(self._encoder, space, self.example.clone())
         infos = self.critic_keys.info_spaces(self.example) if self.critic_keys.info_keys else {}
         return functools.partial(Encoders, **self.conventions.encoder_options, info_spaces=infos)
 
@@ -220,139 +163,66 @@ class Task:
         return self._first_observations(self.info_keys)
 
     def observed(self, batch: TemporalDictTensor, *families: str) -> TemporalDictTensor:
-        """Only the keys that the networks may read, and those of `families`, such as "action"."""
+        """Select the keys that the networks may read, and the `families` of keys, like "action"."""
         kept = {"frame", "episode_start", "player", "_player", *self._info_columns(), *families}
-        kept |= {f"_{key}" for key in self._info_columns()}  # by which `replay` knows an info key
-        kept |= {"reward", "last_action"} if self._reads_everything else set()
+        # `replay` recognises an info key by its counterpart with an underscore.
+        kept |= {f"_{key}" for key in self._info_columns()}
+        kept |= {"reward", "last_action"} if self._has_user_network else set()
         return batch.select(key for key in batch if {key, key.partition("/")[0]} & kept)
 
     def capacity(self, buffer_size: int, n_steps: int) -> int:
         """The capacity of a replay buffer: `buffer_size`.
 
-        A buffer that is given this number starts with room for the run's steps, if they are fewer,
-        and grows from there. `n_steps` is `n_envs * n_timesteps`, the last batch's excess.
+        A buffer that is given this value first allocates room for the run's steps, if they are
+        fewer, and grows as needed. `n_steps` is `n_envs * n_timesteps`, by which the last batch may
+        exceed the run's total.
         """
         return _Capacity(buffer_size, self._config.steps + n_steps * max(self.n_players, 1))
 
     def learned_from(self, batch: TemporalDictTensor) -> list[str]:
-        """The keys of `batch` that must be finite. A user's own encoder may take any frame."""
+        """The keys of `batch` that must be finite. A user's network may accept any frame."""
         frames = [key for key in batch if key.partition("/")[0] in ("frame", "_frame")]
-        return ["_reward", *([] if self._reads_everything else frames)]
+        return ["_reward", *([] if self._has_user_network else frames)]
 
     def for_learning(self, batch: TemporalDictTensor) -> TemporalDictTensor:
-        """`batch` for a learner from replay: with `clip_reward` applied, ready for `successor`."""
-        after = {"_reward": self._config.rewards(batch)}
-        if self._reads_everything:
-            # `_reward` will be a sum over n steps, whereas an agent sees the last step's alone.
-            after["_last_reward"] = batch["_reward"]
+        """Prepare `batch` for replay: apply `clip_reward`, and add the keys `successor` needs."""
+        extra = {"_reward": self._config.rewards(batch)}
+        if self._has_user_network:
+            # `_reward` will become a sum over n steps, but an agent observes only the last reward.
+            extra["_last_reward"] = batch["_reward"]
             for key in (key for key in batch if key.partition("/")[0] == "action"):
-                after[f"_last_{key}"] = batch.get(f"_last_{key}", batch[key])
-        return batch | after
+                extra[f"_last_{key}"] = batch.get(f"_last_{key}", batch[key])
+        return batch | extra
 
     def to_store(self, transitions: DictTensor, action: str) -> DictTensor:
-        """Only the keys that learning from replay reads, with the action under the key `action`."""
-        seen = {"frame", "action_mask", *self.critic_keys.info_keys}
+        """Select the keys that off-policy learning reads. `action` is the key of the action."""
+        inputs = {"frame", "action_mask", *self.critic_keys.info_keys}
         kept = {action, "_reward", "_discount"}
-        if self._reads_everything:
-            seen |= {"last_action", "player", *self._info_columns()}
+        if self._has_user_network:
+            inputs |= {"last_action", "player", *self._info_columns()}
             kept |= {"reward", "_last_reward", "episode_start"}
-        kept |= seen | {f"_{key}" for key in seen}
+        kept |= inputs | {f"_{key}" for key in inputs}
         return transitions.select(k for k in transitions if {k, k.partition("/")[0]} & kept)
 
     def _first_observations(self, info_keys: list[str]) -> DictTensor:
         settings: dict[str, Any] = {"n_envs": 2, "n_workers": 0, "info_keys": info_keys}
-        with EpisodeBatcher(_Looks(), self.env(training=False), seed=0, **settings) as batcher:
+        env = self.env(training=False)
+        with EpisodeBatcher(_ObservationProbe(), env, seed=0, **settings) as batcher:
             try:
                 batcher.collect(2)
-            except _Seen as seen:
-                return DictTensor({key: rows.clone() for key, rows in seen.args[0].items()})
+            except _FirstObservation as first:
+                return DictTensor({key: rows.clone() for key, rows in first.args[0].items()})
         raise AssertionError
 
     def _info_columns(self) -> set[str]:
-        """The keys of a batch that come from the info dict. A rare entry has two."""
+        """The keys of a batch that come from the info dict. An optional entry has two."""
         return {*self.info_keys, *(key.removesuffix("?") for key in self.info_keys)}
-
-    def parts(self) -> list[Any]:
-        """The classes and functions of the environment, its wrappers and the user's networks."""
-        source = getattr(self._source, "entry_point", getattr(self._source, "make", self._source))
-        wrappers = [wrapper for wrapper, _ in self._wrappers(training=True)]
-        return [source, self._encoder, self._agent, *wrappers]
-
-    def _maker(self, wrappers: Wrappers) -> Callable[[], Any]:
-        keywords = self._config.env_kwargs
-        return functools.partial(wrapped, self._base(), keywords, wrappers, self._limit())
-
-    def _base(self) -> Callable[..., Any]:
-        if not isinstance(self._source, EnvSpec):
-            return self._source
-        # A limit of the run's own replaces the id's. The batcher puts it around the wrappers.
-        limit = -1 if self._config.max_episode_steps else None
-        return functools.partial(
-            gym.make, self._source, max_episode_steps=limit, disable_env_checker=True
-        )
-
-    def _limit(self) -> int | None:
-        """The time limit that the wrappers see in place of the environment's own."""
-        return self._config.max_episode_steps if self.conventions.wrappers_see_time_limit else None
-
-    def _vector_keywords(self) -> dict[str, Any]:
-        """Those of the id's batched simulator. Atari's then plays by the rules of the preset."""
-        own, limit = self._config.env_kwargs, self._config.max_episode_steps
-        if family_of(self.name) != "Atari":
-            return own | ({"max_episode_steps": limit} if limit else {})
-        rules = {"reward_clipping": False}
-        rules["use_fire_reset"] = self.conventions.atari_vector_presses_fire
-        frames = limit and limit * (self._source.kwargs | own).get("frameskip", 4)
-        return rules | own | ({"max_num_frames_per_episode": frames} if frames else {})
-
-    def _wrappers(self, training: bool) -> Wrappers:
-        settings = ["wrappers", "train_wrappers"] if training else ["wrappers"]
-        named = [(resolve(s, w), own) for s in settings for w, own in getattr(self._config, s)]
-        if self._ends_at_lost_life and not training:
-            named.append((with_whole_games, {}))
-        return named + [(MaskInInfo, {})] * self._masks_by_method
-
-    def _spec(self) -> EnvSpec:
-        try:
-            return spec_with_code(self.name)
-        except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv):
-            env_spaces(self.name)  # which says what is wrong with the id, or imports its module
-        return spec_with_code(self.name)
-
-    def _spaces(self, training: bool) -> tuple[gym.Space[Any], gym.Space[Any]]:
-        """The spaces, from one environment, whose wrappers and methods are looked at too."""
-
-        def looked_at(env: Any) -> Any:
-            if self.conventions.refuses_misleading_parts:
-                refuse_misleading_wrappers(env, self.name, training)
-                self._ends_at_lost_life |= ends_at_lost_life(env)
-            if not self.is_vector:
-                self._may_report_success |= may_report_success(env)
-            self.players = [str(player) for player in getattr(env, "possible_agents", ())]
-            self.n_players = len(self.players)
-            self.frame_stack = frame_stack_of(env)
-            if self._config.action_mask and isinstance(env, gym.Env) and not self.is_vector:
-                self._masks_by_method = env.has_wrapper_attr("action_masks")
-            return env
-
-        source = self.env(training)
-        if isinstance(source, VectorEnvs):
-            return env_spaces(_vector_of(source.make, {}, [(looked_at, {})]))
-        make = self._base() if isinstance(source, str) else source
-        return env_spaces(lambda: looked_at(make()))
-
-    def _takes_render_mode(self) -> bool:
-        if not isinstance(self._source, EnvSpec):
-            return takes(self._source, "render_mode")
-        creator: Any = self._source.entry_point
-        with contextlib.closing(self.single_env()) as env:
-            return "rgb_array" in _render_modes(env) and takes(creator, "render_mode")
 
     def _require_mask(self) -> None:
         frames = flatten_space(self.spaces[0], "frame")
         in_frame = any(f"{key}/".startswith("frame/action_mask/") for key in frames)
         if in_frame and self.conventions.encoder_options.get("honours_frame_mask", True):
-            return  # the agents honour that one unasked
+            return  # the agents always respect a mask in the frame
         if "action_mask" not in self._info_columns():
             self.info_keys.append("action_mask")
         parts = flatten_space(self.spaces[1], "action")
@@ -360,8 +230,8 @@ class Task:
         mask = self.example["action_mask"][0]
         if mask.ndim == 0 or not needed:
             raise ValueError(
-                'action_mask needs Discrete or MultiDiscrete actions, and info["action_mask"] or '
-                "a method action_masks(), with an entry for each value from reset on. "
+                'action_mask needs Discrete or MultiDiscrete actions, and info["action_mask"] or a '
+                "method action_masks(), with an entry for each value, at reset and at every step. "
                 f"{self.name} has {self.spaces[1]} and no such mask. Leave --action-mask out."
             )
         if mask.numel() != needed:
@@ -372,26 +242,12 @@ class Task:
 
 
 def successor(transitions: DictTensor) -> DictTensor:
-    """The observation after each of some transitions or steps, from `Task.for_learning`."""
-    after = transitions.strip_prefix("_")
-    if "last_reward" not in after:
-        return after
+    """The next observation of each transition or step that came from `Task.for_learning`."""
+    next_obs = transitions.strip_prefix("_")
+    if "last_reward" not in next_obs:
+        return next_obs
     starts = torch.zeros_like(transitions["episode_start"])
-    return after | {"reward": after["last_reward"], "episode_start": starts}
-
-
-def _render_modes(env: Env) -> Any:
-    return env.metadata.get("render_modes", ())
-
-
-def _vector_of(make: Callable[..., Any], keywords: dict[str, Any], wrappers: Wrappers) -> Any:
-    """`make` with `keywords` and `wrappers`. It takes a `seed` only if `make` does."""
-
-    @functools.wraps(make, updated=())  # which passes its signature on
-    def make_wrapped(n: int, **seed: int) -> Any:
-        return wrapped(functools.partial(make, n, **seed), keywords, wrappers)
-
-    return VectorEnvs(make_wrapped)
+    return next_obs | {"reward": next_obs["last_reward"], "episode_start": starts}
 
 
 class _Capacity(int):
@@ -408,16 +264,16 @@ class _Capacity(int):
         return int(self), self.expected
 
     def __floordiv__(self, n: int) -> "_Capacity":
-        """The same in rows of n steps."""
+        """The capacity and the expected number, counted in rows of n steps."""
         return _Capacity(int(self) // n, self.expected // n)
 
 
-class _Seen(Exception):
-    pass
+class _FirstObservation(Exception):
+    """Carries the first observation out of the batcher."""
 
 
-class _Looks(Agent):
-    """Stops the batcher at its first observation."""
+class _ObservationProbe(Agent):
+    """An agent that stops the batcher at its first observation, by raising it."""
 
     def forward(self, state: Any, observation: Mapping[str, Tensor], agent_info: Any) -> Any:
-        raise _Seen(observation)
+        raise _FirstObservation(observation)

@@ -1,8 +1,9 @@
-"""Translates the checkpoints of earlier releases, as they are loaded, into today's terms.
+"""Converts checkpoints of earlier releases to the current format when they are loaded.
 
-A run keeps the reading of its settings that it was trained with, also once it has been resumed.
-The checkpoint's `first_format` is the format in which the run began, and decides that reading. Its
-`encoder_format` is that of the run in which the networks began, which `init_from` passes on.
+Some settings are interpreted differently in different releases. A run keeps the interpretation that
+it was trained with, even after it has been resumed. The checkpoint's `first_format` is the format
+in which the run began, and selects that interpretation. Its `encoder_format` is the format of the
+run that first trained the networks, and `init_from` passes it on.
 """
 
 import functools
@@ -19,7 +20,7 @@ CHECKPOINT_VERSION = 4
 
 
 class Conventions(NamedTuple):
-    """How a run's settings are read. The defaults are those of a new run."""
+    """How a run's settings are interpreted. The defaults are those of a new run."""
 
     encoder_options: Mapping[str, Any] = {}
     """Keyword arguments of the ready-made `Encoders`."""
@@ -29,14 +30,14 @@ class Conventions(NamedTuple):
     logs_success: bool = True
     """Whether the training batcher has the info key for a success rate."""
     refuses_misleading_parts: bool = True
-    """Whether wrappers, networks and learners that would give a wrong result are refused."""
+    """Whether wrappers, networks and learners that would give a wrong result are rejected."""
 
 
 def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
-    """The contents of a checkpoint of any format, with the keys of the newest."""
+    """The contents of a checkpoint of any format, with the keys of the newest format."""
     version = saved["format_version"]
     if version < 3 and "learner" in saved:
-        saved["networks"] = saved.pop("learner")  # those of dpo
+        saved["networks"] = saved.pop("learner")  # dpo's networks
     if version < 4:
         saved = {"agent_class": "ActorCritic", "n_new": 0, "other_ranks": [], **saved}
         saved = {"n_step": {}, "running_sums": [], **saved}
@@ -45,7 +46,7 @@ def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
         first_format = 2 if saved.pop("first_encoders", True) else 3
         saved |= {"first_format": first_format, "encoder_format": first_format}
         saved |= {"learner_attributes": {}, "network_attributes": {}}
-        # Any algorithm's name may have stood for an edited copy of it.
+        # In these formats, an edited copy of an algorithm was stored under the original's name.
         saved.get("settings", {}).pop("algorithm", None)
         for rank in (saved, *saved["other_ranks"]):
             rank["random"] = {"torch": rank["random"]} if "random" in rank else {}
@@ -61,7 +62,7 @@ def upgraded_settings(settings: dict[str, Any], saved: Mapping[str, Any]) -> dic
 
 
 def conventions_of(saved: Mapping[str, Any], layout: Layout) -> Conventions:
-    """Those of the run that wrote the checkpoint `saved`, or of a new run if that is empty."""
+    """The conventions of the run that wrote the checkpoint `saved`. If it is empty, a new run's."""
     encoder_format = saved.get("encoder_format", CHECKPOINT_VERSION)
     find_axes: Any = {2: _axes_of_format_2, 3: _axes_of_format_3}.get(encoder_format, image_axes)
     options: dict[str, Any] = {"find_axes": functools.partial(find_axes, layout=layout)}
@@ -83,7 +84,7 @@ def conventions_of(saved: Mapping[str, Any], layout: Layout) -> Conventions:
 
 
 def _complete_normalizers(weights: dict[str, Any]) -> None:
-    """At first, our normalisers saved only `count`, `mean` and `std`."""
+    """Add the missing buffers to older normalisers, which had only `count`, `mean` and `std`."""
     is_ours = re.compile(r"(encoders\.\d+(\.numbers)?|\bsums)\.std$").search
     for key in [key for key in weights if is_ours(str(key)) and ".module." not in key]:
         prefix, std = key.removesuffix("std"), weights[key]
@@ -92,7 +93,7 @@ def _complete_normalizers(weights: dict[str, Any]) -> None:
 
 
 def _add_burn_in(saved: dict[str, Any]) -> None:
-    """In a game, each row of recurrent DQN now has a burn-in of its own. Older rows get none."""
+    """Give a burn-in of 0 to recurrent DQN's stored game sequences from before they had one."""
     is_ours = saved.get("agent_class") == "QAgent" and "overlap" in saved
     items, overlap = saved.get("buffer", {}).get("items", {}), saved.get("overlap", {})
     if is_ours and "info/player" in items:
@@ -102,7 +103,7 @@ def _add_burn_in(saved: dict[str, Any]) -> None:
 
 
 class _WithoutStatistics:
-    """Contains the position of each part of the frame whose encoder saved no statistics."""
+    """Contains the index of each part of the frame whose encoder saved no statistics."""
 
     def __init__(self, weights: Mapping[str, Any]) -> None:
         found = (re.search(r"encoders\.(\d+)\.(numbers\.)?(mean|low)$", key) for key in weights)
@@ -113,7 +114,7 @@ class _WithoutStatistics:
 
 
 def _axes_of_format_3(space: Any, key: str, layout: Layout) -> Axes | None:
-    """Where the shape left it open, the shorter end was taken for the channels."""
+    """Format 3 took the shorter end axis for the channels if the shape was ambiguous."""
     if layout == "auto" and len(space.shape) >= 3:
         *_, a, b, c = space.shape
         is_square = min(a, c) >= 5 and (a == b) != (b == c)
@@ -122,7 +123,7 @@ def _axes_of_format_3(space: Any, key: str, layout: Layout) -> Axes | None:
 
 
 def _axes_of_format_2(space: Any, key: str, layout: Layout) -> Axes | None:
-    """The shorter end was always taken for the channels, and an image had three axes at most."""
+    """Format 2 always took the shorter end axis for the channels, and allowed only three axes."""
     if len(space.shape) == 3:
         layout = "channels_last" if space.shape[2] < space.shape[0] else "channels_first"
     return image_axes(space, key, layout) if len(space.shape) <= 3 else None

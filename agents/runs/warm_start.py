@@ -8,19 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from .attributes import load_module_attributes
-from .checkpoints import load_checkpoint, misfit
+from .checkpoints import describe_mismatch, load_checkpoint
 from .learner import BaseLearner
 
 
 def read_initial(source: Path) -> dict[str, Any]:
-    """The checkpoint that `source` stands for. A bare `state_dict` becomes its `agent`."""
+    """Load the checkpoint at `source`. A bare `state_dict` becomes its `agent` entry."""
     fix = "Give a run folder, a checkpoint, or a file of torch.save(agent.state_dict(), file)."
     file = source / "last.pt" if source.is_dir() else source
     if not file.is_file():
         raise FileNotFoundError(f"init_from is {source}, but {file} does not exist. {fix}")
     try:
         contents = torch.load(file, "cpu", weights_only=True, mmap=True)
-    except Exception:  # a foreign file fails in many ways
+    except Exception:  # loading an unrelated file can raise almost anything
         contents = None
     if isinstance(contents, Mapping) and "format_version" in contents:
         return load_checkpoint(file)
@@ -32,18 +32,20 @@ def read_initial(source: Path) -> dict[str, Any]:
 def initialize(learner: BaseLearner, saved: Mapping[str, Any], source: Path) -> None:
     """Load each network and normaliser that `saved` has. Optimizers and buffers start empty."""
     networks = learner.named_networks()
-    then, now = saved.get("agent_class"), type(learner.agent).__name__
-    if then not in (None, now) and type(learner.agent).__module__.startswith("batchers."):
+    saved_class, agent_class = saved.get("agent_class"), type(learner.agent).__name__
+    is_ready_made = type(learner.agent).__module__.startswith("batchers.")
+    if is_ready_made and saved_class not in (None, agent_class):
         raise ValueError(
-            f"init_from is {source}, whose agent is of the class {then}, not {now}. "
-            "Start from a run of the same algorithm. Those of a2c, ppo and impala fit each other."
+            f"init_from is {source}, whose agent is of the class {saved_class}, not {agent_class}. "
+            "Start from a run of the same algorithm. Runs of a2c, ppo and impala are compatible "
+            "with each other."
         )
-    # A file may hold the agent alone. Its target network must then start as a copy of it again.
+    # A file may hold only the agent. A target network must then become a copy of the loaded agent.
     targets = [
         net for k, net in networks.items() if k not in saved and _is_copy(net, learner.agent)
     ]
     for name in (name for name in networks if name in saved):
-        if problem := misfit(networks[name], saved[name]):
+        if problem := describe_mismatch(networks[name], saved[name]):
             raise ValueError(
                 f'init_from is {source}, whose "{name}" does not fit this run: {problem}. Give '
                 "it the same network settings, and an environment with spaces of the same shapes."
@@ -57,6 +59,6 @@ def initialize(learner: BaseLearner, saved: Mapping[str, Any], source: Path) -> 
 
 
 def _is_copy(network: nn.Module, agent: nn.Module) -> bool:
-    ours: list[Tensor] = list(network.state_dict().values())
-    theirs: list[Tensor] = list(agent.state_dict().values())
-    return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))
+    weights: list[Tensor] = list(network.state_dict().values())
+    agent_weights: list[Tensor] = list(agent.state_dict().values())
+    return len(weights) == len(agent_weights) and all(map(torch.equal, weights, agent_weights))

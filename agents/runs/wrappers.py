@@ -1,4 +1,4 @@
-"""Makes a run's environment from its settings, and refuses wrappers that would mislead."""
+"""Applies and inspects an environment's wrappers, and defines those that a run adds itself."""
 
 import copy
 import dataclasses
@@ -14,24 +14,25 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from ..settings.names import name_of
 
-SUCCESS = "episode_success"  # the info key in which `SuccessInInfo` gives `is_success`
+SUCCESS = "episode_success"  # the info key to which `SuccessInInfo` copies `is_success`
 Wrappers = list[tuple[Any, dict[str, Any]]]
 
 
 def wrapped(
     make: Callable[..., Any], keywords: dict[str, Any], wrappers: Wrappers, limit: int | None = None
 ) -> Any:
-    """`make(**keywords)`, inside `wrappers`, which see `limit` as the environment's time limit."""
+    """Call `make(**keywords)` and apply `wrappers`, which see `limit` as the time limit."""
     env, inner = _call("The environment", make, keywords), None
     if limit and wrappers and isinstance(env, gym.Env):
         env = inner = InnerTimeLimit(env, limit)
-    for wrapper, own in wrappers:
-        env = _call(f"The wrapper {name_of(wrapper)}", functools.partial(wrapper, env), own)
+    for wrapper, wrapper_keywords in wrappers:
+        wrap = functools.partial(wrapper, env)
+        env = _call(f"The wrapper {name_of(wrapper)}", wrap, wrapper_keywords)
     return OuterStepCount(env, inner) if inner else env
 
 
 def with_success(make: Callable[[], Any]) -> Any:
-    """The environment of `make`, inside `SuccessInInfo`."""
+    """Call `make`, and wrap the environment in `SuccessInInfo`."""
     return SuccessInInfo(make())
 
 
@@ -41,13 +42,13 @@ def ends_at_lost_life(env: Any) -> bool:
 
 
 def may_report_success(env: Any) -> bool:
-    """Whether `env` may give `is_success`. Those of Gymnasium, ALE and ours are known not to."""
+    """Whether `env` may report `is_success`. Those of Gymnasium, ALE and batchers never do."""
     packages = {type(layer).__module__.partition(".")[0] for layer in _layers(env)}
     return isinstance(env, gym.Env) and bool(packages - {"gymnasium", "ale_py", "batchers"})
 
 
 def with_whole_games(env: Any) -> Any:
-    """`env`, in which a lost life ends no episode, so that its score is the game's own."""
+    """Turn off `terminal_on_life_loss` in `env`, so that a return is the full game's score."""
     for layer in _layers(env):
         if vars(layer).get("terminal_on_life_loss"):
             layer.terminal_on_life_loss = False
@@ -55,7 +56,7 @@ def with_whole_games(env: Any) -> Any:
 
 
 def spec_with_code(name: str) -> EnvSpec:
-    """The spec of a known id, with its class in place of that one's name, so that it can travel."""
+    """The spec of a registered id, with its entry point loaded so that it can go to a worker."""
     spec = gym.spec(name.rpartition(":")[2])
     if not isinstance(spec.entry_point, str):
         return spec
@@ -63,57 +64,58 @@ def spec_with_code(name: str) -> EnvSpec:
     return dataclasses.replace(spec, entry_point=creator)
 
 
-def takes(make: Callable[..., Any], name: str) -> bool:
+def accepts_keyword(make: Callable[..., Any], name: str) -> bool:
     """Whether `make` can be called with this keyword."""
     parameters = inspect.signature(make).parameters.values()
     return any(p.name == name or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
 def registration(spec: EnvSpec) -> dict[str, str]:
-    """What an id stands for, in words that are the same in every process and on every machine."""
+    """Describe an id's registration, in strings that are the same in every process and machine."""
 
     def plain(value: Any) -> Any:
         return value.tolist() if hasattr(value, "tolist") else _short_name(value)
 
-    def words(value: Any) -> str:
+    def as_text(value: Any) -> str:
         if isinstance(value, dict):
-            return str({str(key): words(part) for key, part in value.items()})
+            return str({str(key): as_text(part) for key, part in value.items()})
         return json.dumps(value, default=plain, skipkeys=True)
 
     found = {"entry_point": _short_name(spec.entry_point)}
-    found["max_episode_steps"] = words(spec.max_episode_steps)
-    found["wrappers"] = str([(each.name, words(each.kwargs)) for each in spec.additional_wrappers])
-    return found | {f"argument {key}": words(value) for key, value in spec.kwargs.items()}
+    found["max_episode_steps"] = as_text(spec.max_episode_steps)
+    wrappers = [(wrapper.name, as_text(wrapper.kwargs)) for wrapper in spec.additional_wrappers]
+    found["wrappers"] = str(wrappers)
+    return found | {f"argument {key}": as_text(value) for key, value in spec.kwargs.items()}
 
 
 def refuse_misleading_wrappers(env: Any, name: str, training: bool) -> None:
-    """Refuse a wrapper around `env` under which evaluation would give a wrong score."""
+    """Raise if a wrapper around `env` would make evaluation report a wrong score."""
     for layer in _layers(env):
         kinds = {kind.__name__ for kind in type(layer).__mro__}
-        inside = f"{name} is inside {type(layer).__name__}"
+        inside = f"{name} is wrapped in {type(layer).__name__}"
         if "NormalizeObservation" in kinds or "obs_rms" in vars(layer):
             raise ValueError(
-                f"{inside}, whose statistics would not reach evaluation or export. Take it out: "
-                "the ready-made networks standardise observations themselves, and an encoder of "
-                "your own can use nn.BatchNorm1d."
+                f"{inside}, whose statistics would not reach evaluation or export. Remove it: the "
+                "ready-made networks standardise observations themselves, and an encoder of your "
+                "own can use nn.BatchNorm1d."
             )
         if kinds & {"ClipReward", "NormalizeReward"} and not training:
             raise ValueError(
-                f"{inside}, so scores and the choice of best.pt would not be the environment's "
-                "own. Give it under train_wrappers, which evaluation leaves out. For the signs of "
-                "rewards there is clip_reward."
+                f"{inside}, so scores and the choice of best.pt would not reflect the "
+                "environment's true rewards. Give it under train_wrappers, which evaluation leaves "
+                "out. To clip rewards to their sign, use clip_reward."
             )
 
 
 def frame_stack_of(env: Any) -> int | None:
     """How many images a frame of `env` stacks, if it is known to be a stack of images."""
-    keep_frames: tuple[type, ...] = (
+    pass_through: tuple[type, ...] = (
         gym.wrappers.TimeLimit,
         gym.wrappers.OrderEnforcing,
         gym.RewardWrapper,
     )
-    keep_frames += MaskInInfo, OuterStepCount
-    outermost = next(layer for layer in _layers(env) if not isinstance(layer, keep_frames))
+    pass_through += MaskInInfo, OuterStepCount
+    outermost = next(layer for layer in _layers(env) if not isinstance(layer, pass_through))
     stacks = isinstance(outermost, gym.wrappers.FrameStackObservation)
     if stacks or type(outermost).__name__ == "AtariVectorEnv":
         shape: Any = getattr(env, "single_observation_space", env.observation_space).shape or ()
@@ -122,10 +124,11 @@ def frame_stack_of(env: Any) -> int | None:
 
 
 class InnerTimeLimit(gym.wrappers.TimeLimit[Any, Any]):
-    """Shows the run's time limit to the wrappers around it, which counts the outermost one's steps.
+    """Exposes the run's time limit to the wrappers around it.
 
-    It truncates only where both counts reach the limit together. Under a wrapper that repeats
-    actions they do not, and the batcher ends the episode.
+    The limit counts the steps of the outermost wrapper. This wrapper truncates only if that count
+    and its own reach the limit together. Under a wrapper that repeats actions they do not, and the
+    batcher ends the episode instead.
     """
 
     def __init__(self, env: gym.Env[Any, Any], limit: int) -> None:
@@ -149,7 +152,7 @@ class InnerTimeLimit(gym.wrappers.TimeLimit[Any, Any]):
 
 
 class OuterStepCount(gym.Wrapper[Any, Any, Any, Any]):
-    """Tells an `InnerTimeLimit` of each step that the outermost wrapper takes."""
+    """Counts the steps of the outermost wrapper for an `InnerTimeLimit`."""
 
     def __init__(self, env: gym.Env[Any, Any], inner: InnerTimeLimit) -> None:
         super().__init__(env)
@@ -161,7 +164,7 @@ class OuterStepCount(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class MaskInInfo(gym.Wrapper[Any, Any, Any, Any]):
-    """Gives the result of an `action_masks()` method, as sb3-contrib reads it, in the info dict."""
+    """Puts the result of an `action_masks()` method, as in sb3-contrib, into the info dict."""
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         return self._with_mask(*self.env.reset(seed=seed, options=options))
@@ -175,7 +178,7 @@ class MaskInInfo(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class SuccessInInfo(gym.Wrapper[Any, Any, Any, Any]):
-    """Repeats `is_success` as a plain bool, whatever type the environment gives it in."""
+    """Copies `is_success` to the info key `SUCCESS` as a plain bool, whatever its type was."""
 
     def step(self, action: Any) -> Any:
         *result, info = self.env.step(action)
@@ -198,7 +201,7 @@ def _short_name(value: Any) -> str:
 
 def _call(what: str, make: Callable[..., Any], keywords: dict[str, Any]) -> Any:
     try:
-        return make(**copy.deepcopy(keywords))  # it may change them
+        return make(**copy.deepcopy(keywords))  # a copy, since `make` may change them
     except (TypeError, ValueError, AssertionError, KeyError) as error:
         raise ValueError(
             f"{what} could not be made with the keywords {keywords}: {error!r}. Check their "

@@ -1,1 +1,1 @@
-"""A run's settings: the `Config`, its flags and presets, and the code that settings may name."""
+"""A run's settings: the `Config`, its flags and presets, and the code that it can refer to."""

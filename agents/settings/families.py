@@ -1,4 +1,4 @@
-"""Well-known families of environments, whose ids work without their module in front."""
+"""Well-known families of environments, whose ids work without a module prefix."""
 
 import importlib
 import re
@@ -8,7 +8,7 @@ import gymnasium as gym
 
 
 class Family(NamedTuple):
-    """Ids that match `pattern` appear once `module` is imported, which `packages` install."""
+    """A family's ids match `pattern`. Importing `module`, from `packages`, registers them."""
 
     pattern: str
     module: str
@@ -17,18 +17,18 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
-    # Machado et al. (2018): sticky actions stay, and a lost life does not end an episode.
+    # Machado et al. (2018): sticky actions stay on, and losing a life does not end an episode.
     "Atari": Family(
         r"ALE/.*|.*NoFrameskip-v\d",
         "ale_py",
         "ale-py opencv-python-headless",
         {
-            "env_kwargs": {"frameskip": 1},  # the wrapper skips, and keeps the brighter of two
+            "env_kwargs": {"frameskip": 1},  # the wrapper skips and max-pools frames
             "wrappers": [
                 "gymnasium.wrappers:AtariPreprocessing",
                 ["gymnasium.wrappers:FrameStackObservation", {"stack_size": 4}],
             ],
-            "max_episode_steps": 27_000,  # the emulator's own 30 minutes
+            "max_episode_steps": 27_000,  # the emulator's limit of 30 minutes
         },
     ),
     "MinAtar": Family(r"MinAtar/.*", "minatar.gym", "minatar", {}),
@@ -49,7 +49,7 @@ def family_of(env: str) -> str | None:
 
 
 def register_family(env: str) -> None:
-    """Make the id `env` known to Gymnasium, if it is of a family."""
+    """Register the id `env` with Gymnasium, if it belongs to a known family."""
     name = family_of(env)
     if name is None or env.rpartition(":")[2] in gym.registry:
         return

@@ -1,4 +1,4 @@
-"""Settings that are more than a number or a word: their flags, and their checked values."""
+"""Command-line parsing and validation of the settings that hold lists, dicts or code."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -19,24 +19,25 @@ def _flag(metavar: str, nargs: Any, parse: Callable[[list[str]], Any]) -> Any:
     return PrimitiveConstructorSpec(nargs, metavar, parse, lambda _: True, show)
 
 
-def _json(word: str) -> Any:
+def _json(text: str) -> Any:
     try:
-        return json.loads(word)
+        return json.loads(text)
     except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(
-            f"""{word[:200]} is no JSON ({error}). Write it as '{{"name": false, "size": 3}}'."""
+            f'{text[:200]} is not valid JSON ({error}). Write it as \'{{"name": false, "size": '
+            "3}'."
         ) from None
 
 
-def _wrappers(words: list[str]) -> Any:
-    """Each word is a name or a JSON pair. A single word may also be the whole JSON list."""
-    entries: list[Any] = [_json(word) if word.startswith("[") else word for word in words]
-    whole = len(entries) == 1 and isinstance(entries[0], list) and not _is_pair(entries[0])
-    return wrappers_from_json(entries[0] if whole else entries)
+def _wrappers(arguments: list[str]) -> Any:
+    """Parse arguments that are names or JSON pairs, or one argument that is the whole list."""
+    entries: list[Any] = [_json(word) if word.startswith("[") else word for word in arguments]
+    is_whole_list = len(entries) == 1 and isinstance(entries[0], list) and not _is_pair(entries[0])
+    return wrappers_from_json(entries[0] if is_whole_list else entries)
 
 
 def wrappers_from_json(value: Any) -> Any:
-    """Wrappers as a file or a flag gives them, with their keyword arguments as Python's values."""
+    """Decode the keyword arguments in a list of wrappers from a file or the command line."""
     entries = value if isinstance(value, list) and not _is_pair(value) else [value]
     return [(entry[0], from_json(entry[1])) if _is_pair(entry) else entry for entry in entries]
 
@@ -49,7 +50,7 @@ Keys = Annotated[Any, _flag("[KEY ...]", "*", list)]
 
 
 def checked_wrappers(setting: str, value: Any) -> tuple[tuple[Any, dict[str, Any]], ...]:
-    """Each wrapper or callback with its keyword arguments."""
+    """Validate a list of wrappers or callbacks, and pair each with its keyword arguments."""
     entries = value if isinstance(value, list | tuple) and not _is_pair(value) else [value]
     pairs: list[Any] = [entry if _is_pair(entry) else (entry, {}) for entry in entries]
     for wrapper, _ in pairs:
@@ -62,7 +63,7 @@ def checked_wrappers(setting: str, value: Any) -> tuple[tuple[Any, dict[str, Any
 
 
 def checked_widths(setting: str, value: Any) -> tuple[int, ...] | None:
-    """The widths of some layers, or `None` for the algorithm's own."""
+    """Validate a list of layer widths. `None` selects the algorithm's default."""
     if value is None:
         return None
     if not (isinstance(value, list | tuple) and all(type(n) is int and n > 0 for n in value)):
@@ -71,7 +72,7 @@ def checked_widths(setting: str, value: Any) -> tuple[int, ...] | None:
 
 
 def checked_keys(setting: str, value: Any) -> tuple[str, ...]:
-    """Some keys of an info dict."""
+    """Validate one key or a list of keys, and return them as a tuple."""
     keys = value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(key, str) for key in keys):
         raise ValueError(f'{setting} is {value!r}. Give names, such as ["is_success"].')

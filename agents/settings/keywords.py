@@ -1,8 +1,9 @@
-"""Keyword arguments of environments and wrappers, and their form in JSON.
+"""Converts the keyword arguments of environments and wrappers to and from JSON.
 
-JSON has no tuples, and its keys are text. An argument that is a list of numbers stands for a tuple,
-as a shape must be one. Anything else that JSON would change is written as an object with one key:
-`{"$tuple": [...]}`, `{"$list": [...]}`, or `{"$dict": [[key, value], ...]}`.
+JSON has no tuples, and its keys are strings. An argument that is a JSON list of numbers is read as
+a tuple, because shapes must be tuples. Any other value that JSON would change is written as an
+object with a single tag: `{"$tuple": [...]}`, `{"$list": [...]}`, or
+`{"$dict": [[key, value], ...]}`.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,19 +11,19 @@ from typing import Any
 
 import numpy as np
 
-_DEEPEST = 32
+_MAX_DEPTH = 32
 _TAGS: dict[str, Callable[[Any], Any]] = {"$tuple": tuple, "$list": list, "$dict": dict}
 
 
 def checked_keywords(setting: str, value: Any) -> dict[str, Any]:
-    """A deep copy of `value`, unless `config.json` could not give it back as it is."""
+    """A deep copy of `value`. Raises if it could not be stored in `config.json` unchanged."""
     if not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
         raise ValueError(f'{setting} is {value!r}. Give keyword arguments: {{"name": value}}.')
     return {key: _copy(part, f'{setting} has "{key}"', 0) for key, part in value.items()}
 
 
 def to_json(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """What stands for `keywords` in a file."""
+    """The JSON form of `keywords`."""
 
     def argument(value: Any) -> Any:
         if not _is_numbers(value):
@@ -33,7 +34,7 @@ def to_json(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def from_json(keywords: Any) -> Any:
-    """The inverse of `to_json`. A value that is no dict is left for `checked_keywords`."""
+    """The inverse of `to_json`. Anything but a dict is left for `checked_keywords` to reject."""
     if not isinstance(keywords, Mapping):
         return keywords
     plain = checked_keywords("The keyword arguments", keywords)
@@ -41,8 +42,8 @@ def from_json(keywords: Any) -> Any:
 
 
 def _copy(value: Any, where: str, depth: int) -> Any:
-    if depth > 3 * _DEEPEST:  # a tag takes up to three levels of JSON for one of Python's
-        raise ValueError(f"{where}, which is nested more than {_DEEPEST} deep. Flatten it.")
+    if depth > 3 * _MAX_DEPTH:  # a tag uses up to three JSON levels per Python level
+        raise ValueError(f"{where}, which is nested more than {_MAX_DEPTH} deep. Flatten it.")
     value = value.item() if isinstance(value, np.generic) else value
     if type(value) in (list, tuple):
         return type(value)(_copy(part, where, depth + 1) for part in value)
@@ -52,14 +53,14 @@ def _copy(value: Any, where: str, depth: int) -> Any:
         raise ValueError(
             f"{where}: {value!r}, a {type(value).__name__}, which config.json cannot hold. Give "
             "numbers, text, lists, tuples and dicts, or write a function that passes this value, "
-            "and name that."
+            "and give that function's name instead."
         )
     return value
 
 
 def _encoded(value: Any, depth: int = 0) -> Any:
-    if depth > _DEEPEST:
-        raise ValueError(f"A keyword argument is nested more than {_DEEPEST} deep. Flatten it.")
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"A keyword argument is nested more than {_MAX_DEPTH} deep. Flatten it.")
     if isinstance(value, list | tuple):
         parts = [_encoded(part, depth + 1) for part in value]
         return parts if isinstance(value, list) else {"$tuple": parts}

@@ -1,4 +1,7 @@
-"""A user's parts, such as an environment's class, and their names: "module:attribute"."""
+"""Converts between code, such as an environment's class, and its name "module:attribute".
+
+A *part* is a class or function that a setting refers to: see `PARTS`.
+"""
 
 import ast
 import functools
@@ -24,30 +27,31 @@ PARTS = ("env", "encoder", "agent", "learner", *LISTS_OF_PARTS)  # the settings 
 
 
 def name_of(part: Any) -> str:
-    """The name that imports `part`. One without, such as a lambda, gets a description in <>."""
+    """The importable name of `part`, or a description in <> if it has none, as for a lambda."""
     if isinstance(part, str):
         return part
     module, path = getattr(part, "__module__", ""), getattr(part, "__qualname__", None)
-    if path and module != "__main__" and _attribute(sys.modules.get(module), path) is part:
+    if path and module != "__main__" and _find_attribute(sys.modules.get(module), path) is part:
         return f"{module}:{path}"
     return f"<{getattr(part, '__name__', type(part).__name__).strip('<>')}>"
 
 
 def is_id(env: Any) -> bool:
-    """Whether `env` is a Gymnasium id, which may also have a module in front."""
+    """Whether `env` is a Gymnasium id, with or without a module prefix."""
     if not isinstance(env, str) or env.startswith("<"):
         return False
     register_family(env)
     module, colon, path = env.rpartition(":")
     if not (colon and all(word.isidentifier() for word in path.split("."))):
         return True
-    is_code = _attribute(_module("env", env, module), path) is not None  # which may register it
+    # Importing the module may register the id.
+    is_code = _find_attribute(_import_module("env", env, module), path) is not None
     names = (spec.name for spec in gym.registry.values())  # an id may lack its version
     return path in gym.registry or (not is_code and path in names)
 
 
 def resolve(setting: str, part: Any) -> Any:
-    """The object that the value `part` of a setting names, or is."""
+    """Import the object that `part` names. If `part` is already an object, return it."""
     if not isinstance(part, str):
         return part
     if part.startswith("<"):
@@ -58,10 +62,11 @@ def resolve(setting: str, part: Any) -> Any:
     module, colon, path = part.partition(":")
     if not (module and colon and path):
         raise ValueError(
-            f'{setting} has "{part}", which is no name. Put a colon between the module and the '
-            'attribute: "my_module:MyClass", or "gymnasium.wrappers:FlattenObservation".'
+            f'{setting} has "{part}", which is not an importable name. Put a colon between the '
+            'module and the attribute: "my_module:MyClass", or '
+            '"gymnasium.wrappers:FlattenObservation".'
         )
-    found = _attribute(_module(setting, part, module), path)
+    found = _find_attribute(_import_module(setting, part, module), path)
     if not (callable(found) or isinstance(found, VectorEnvs)):
         raise ValueError(
             f'{setting} has "{part}", but the module {module} has no class or function "{path}". '
@@ -71,7 +76,7 @@ def resolve(setting: str, part: Any) -> Any:
 
 
 def is_importable(name: str) -> bool:
-    """Whether the module in a name "module:attribute" exists. It is not run to find that out."""
+    """Whether the module in a name "module:attribute" exists. The module is not imported."""
     module = name.partition(":")[0]
     return ":" in name and (module in sys.modules or file_of(module) is not None)
 
@@ -90,16 +95,18 @@ def with_parts(settings: dict[str, Any], parts: dict[str, Any]) -> dict[str, Any
     return settings | given | ({"vector": False} if callable(given.get("env")) else {})
 
 
-def is_users(part: Any) -> bool:
-    """Whether a class or function comes from a script, a notebook or a file of the user's."""
+def is_user_code(part: Any) -> bool:
+    """Whether a class or function is defined in the user's script, notebook or module."""
     name = getattr(part, "__module__", None) or ""
     file = getattr(sys.modules.get(name), "__file__", None)
-    return name == "__main__" or bool(file and not _is_ours(name) and is_users_file(Path(file)))
+    return name == "__main__" or bool(
+        file and not _is_in_batchers(name) and is_user_file(Path(file))
+    )
 
 
-def is_users_frame(frame: FrameType) -> bool:
-    """Whether `frame` runs code from a file of the user's."""
-    return not _is_ours(frame.f_globals.get("__name__", "")) and is_users_file(
+def is_user_frame(frame: FrameType) -> bool:
+    """Whether the stack frame `frame` is running the user's code."""
+    return not _is_in_batchers(frame.f_globals.get("__name__", "")) and is_user_file(
         Path(frame.f_code.co_filename)
     )
 
@@ -107,15 +114,15 @@ def is_users_frame(frame: FrameType) -> bool:
 def algorithm_name(built_in: str, *modules: str) -> str:
     """The name of the algorithm whose settings, learner or loop are defined in these `modules`.
 
-    It is `built_in` only if all of them are ours. A module that cannot be imported as an algorithm
-    gets a description in <>.
+    The name is `built_in` only if all of the modules belong to batchers. A module that cannot be
+    imported as an algorithm gets a description in <>.
     """
-    others = [sys.modules.get(name) for name in modules if not _is_ours(name)]
-    if not others:
+    user_modules = [sys.modules.get(name) for name in modules if not _is_in_batchers(name)]
+    if not user_modules:
         return built_in
-    module = next(filter(_is_algorithm, others), None)
+    module = next(filter(_is_algorithm, user_modules), None)
     if module is None or not _is_safe_to_import(module):
-        return f"<{_module_name(module or others[0])}>"
+        return f"<{_module_name(module or user_modules[0])}>"
     name = _module_name(module)
     return f"{name}.py" if name in BUILT_IN else name  # a copy may have kept its file's name
 
@@ -136,7 +143,7 @@ def algorithm_module(name: str) -> Any:
         module = importlib.import_module(path)
     except (ModuleNotFoundError, TypeError, ValueError) as error:
         if isinstance(error, ModuleNotFoundError) and not name.startswith(error.name or ""):
-            raise  # it exists, but lacks something itself
+            raise  # the module exists, but one of its imports is missing
         module = None
     if not _is_algorithm(module):
         raise ValueError(
@@ -150,19 +157,19 @@ def _is_algorithm(module: Any) -> bool:
     return hasattr(module, "Config") and hasattr(module, "train")
 
 
-def _is_ours(module: str) -> bool:
+def _is_in_batchers(module: str) -> bool:
     return module.partition(".")[0] == "batchers"
 
 
 def _module_name(module: Any) -> str:
-    """The name that imports `module`, also where it runs as the program."""
+    """The importable name of `module`, even if it is running as `__main__`."""
     if spec := getattr(module, "__spec__", None):
         return str(spec.name)
     return Path(module.__file__).stem if hasattr(module, "__file__") else "notebook"
 
 
 def _is_safe_to_import(module: Any) -> bool:
-    """Importing a script without a `__name__` guard would start another training run."""
+    """False for a script without a `__name__` guard, whose import would start another run."""
     if module.__name__ != "__main__":
         return True
     file = Path(getattr(module, "__file__", ""))
@@ -171,7 +178,7 @@ def _is_safe_to_import(module: Any) -> bool:
 
 
 @functools.cache
-def is_users_file(file: Path) -> bool:
+def is_user_file(file: Path) -> bool:
     """Whether `file` lies outside the standard library and the installed packages."""
     path, stdlib = file.resolve(), Path(sysconfig.get_path("stdlib")).resolve()
     is_installed = {"site-packages", "dist-packages"} & set(path.parts)
@@ -189,17 +196,17 @@ def file_of(module: str) -> Path | None:
     return Path(spec.origin).resolve() if spec and spec.origin else None
 
 
-def _module(setting: str, name: str, module: str) -> Any:
+def _import_module(setting: str, name: str, module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ValueError(
             f'{setting} has "{name}", which cannot be imported: {error}. Install that package, or '
-            "run from the folder that holds your file, and leave its .py out."
+            "run from the folder that holds your file, and omit the .py suffix."
         ) from None
 
 
-def _attribute(module: Any, path: str) -> Any:
+def _find_attribute(module: Any, path: str) -> Any:
     try:
         return operator.attrgetter(path)(module)
     except AttributeError:

@@ -1,4 +1,4 @@
-"""Settings tuned for an environment or a family, by algorithm. A run's `config.json` has them."""
+"""Tuned hyperparameters per algorithm and environment. A run's `config.json` records them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,38 +10,38 @@ NETWORK_SETTINGS = (
     *("encoder", "image_layout", "normalize_observation", "critic_keys", "share_encoder"),
     *("hidden_size", "net_arch", "cell", "log_std_init"),
 )
-_WIDE = {"n_envs": 64, "n_epochs": 4, "batch_size": 1024}  # for long runs of cheap steps
-_SMALL = {"hidden_size": 64, "learning_rate": 1e-3}  # for a CPU
+_MANY_ENVS = {"n_envs": 64, "n_epochs": 4, "batch_size": 1024}  # for long runs of cheap steps
+_SMALL_NETWORK = {"hidden_size": 64, "learning_rate": 1e-3}  # for a CPU
 _PENDULUM = {"gamma": 0.98, "updates_per_step": 0.5, "hidden_size": 128}
 _ATARI = {"clip_reward": True, "eval_every": 250_000, "eval_episodes": 8}  # for every algorithm
 
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "ppo": {
-        # Schulman et al. (2017), with their one network.
+        # Schulman et al. (2017), with a shared network for the policy and the critic.
         "Atari": {"n_envs": 8, "n_epochs": 4, "learning_rate": 2.5e-4, "clip_range": 0.1}
         | {"ent_coef": 0.01, "normalize_reward": False, "share_encoder": True, "net_arch": [512]},
-        "MinAtar": _WIDE
+        "MinAtar": _MANY_ENVS
         | {"image_layout": "flat", "hidden_size": 128, "learning_rate": 5e-3, "ent_coef": 0.01}
         | {"compile": True},
         "MiniGrid": {"n_timesteps": 64, "n_epochs": 4, "ent_coef": 0.01}
         | {"share_encoder": True, "net_arch": [64]},
         "HalfCheetah-v5": {"gamma": 0.98, "gae_lambda": 0.92, "log_std_init": -1.0}
         | {"learning_rate": 5e-4, "compile": True},
-        "Acrobot-v1": _WIDE,
+        "Acrobot-v1": _MANY_ENVS,
         "Hopper-v5": {"n_envs": 8, "n_timesteps": 256},
-        "LunarLander-v3": _WIDE
+        "LunarLander-v3": _MANY_ENVS
         | {"batch_size": 512, "gamma": 0.999, "gae_lambda": 0.98}
         | {"ent_coef": 0.01, "learning_rate": 2e-3},
         "Pendulum-v1": {"gamma": 0.9, "learning_rate": 2e-3},
-        "Taxi-v4": _WIDE
+        "Taxi-v4": _MANY_ENVS
         | {"action_mask": True, "n_timesteps": 64, "ent_coef": 0.01, "learning_rate": 3e-3},
-        "batchers/CartPoleNoVelocity-v0": _WIDE
+        "batchers/CartPoleNoVelocity-v0": _MANY_ENVS
         | {"n_timesteps": 16, "batch_size": 512, "learning_rate": 2e-3, "anneal": "both"},
-        "mpe2.simple_spread_v4:parallel_env": _WIDE
+        "mpe2.simple_spread_v4:parallel_env": _MANY_ENVS
         | {"n_timesteps": 25, "batch_size": 1200, "gamma": 0.9}
         | {"ent_coef": 0.01, "learning_rate": 2e-3},
         # Each answer is rewarded at once, so later rewards would only be noise.
-        "popgym-RepeatPreviousEasy-v0": _WIDE
+        "popgym-RepeatPreviousEasy-v0": _MANY_ENVS
         | {"n_timesteps": 16, "batch_size": 512, "gamma": 0.5}
         | {"ent_coef": 0.01, "learning_rate": 3e-3},
     },
@@ -53,8 +53,8 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         | {"hidden_size": 64, "learning_rate": 2e-3},
     },
     "dpo": {
-        "Hopper-v5": _SMALL | {"updates_per_step": 0.25, "n_actions": 4},
-        "Pendulum-v1": _SMALL | {"updates_per_step": 0.125, "n_actions": 8, "gamma": 0.95},
+        "Hopper-v5": _SMALL_NETWORK | {"updates_per_step": 0.25, "n_actions": 4},
+        "Pendulum-v1": _SMALL_NETWORK | {"updates_per_step": 0.125, "n_actions": 8, "gamma": 0.95},
     },
     "ddpg": {"Pendulum-v1": _PENDULUM},
     "td3": {"Pendulum-v1": _PENDULUM},
@@ -67,18 +67,18 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
 
 
 def preset_for(algorithm: str, env: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that the preset for `env` decides, once the user has `given` some."""
+    """The settings of the preset for `env`, without those that the user has `given`."""
     tuned, family = PRESETS.get(algorithm, {}), family_of(env)
-    names = env, env.rpartition(":")[2], family  # an id may have its module in front
+    names = env, env.rpartition(":")[2], family  # an id may have a module prefix
     preset = dict(next((tuned[name] for name in names if name in tuned), {}))
     if family == "Atari":
         preset |= _ATARI
-    # The parts of the preprocessing need each other, so other wrappers replace all of them.
+    # The preprocessing settings depend on each other, so the user's wrappers replace all of them.
     if family and "wrappers" not in given and not given.get("vector"):
         preset |= FAMILIES[family].preprocessing
     overridden = set(given)
     if given.get("worker_device", "cpu") != "cpu" or given.get("encoder") or given.get("agent"):
-        overridden.add("compile")  # which needs the CPU, and may refuse the user's network
+        overridden.add("compile")  # it needs the CPU, and may not support the user's network
     if given.get("agent"):
         overridden.update(NETWORK_SETTINGS)
     if given.get("critic_keys"):

@@ -1,4 +1,4 @@
-"""Which code a stored `config.json` may name. Anyone may have written that file."""
+"""Limits the code that a stored `config.json` can run, since anyone may have written it."""
 
 import inspect
 import re
@@ -12,18 +12,18 @@ from torch import nn
 
 from batchers import VectorEnvs
 
-from .names import BUILT_IN, PARTS, file_of, is_id, is_users_file, resolve
+from .names import BUILT_IN, PARTS, file_of, is_id, is_user_file, resolve
 
-_GAME = re.compile(r"(pettingzoo|mpe2)\.[\w.]+:(env|parallel_env|raw_env)")
-_HARMLESS = (gym.Env, gym.vector.VectorEnv, nn.Module)  # wrappers are among their subclasses
+_PETTINGZOO_NAME = re.compile(r"(pettingzoo|mpe2)\.[\w.]+:(env|parallel_env|raw_env)")
+_SAFE_CLASSES = (gym.Env, gym.vector.VectorEnv, nn.Module)  # wrappers are among their subclasses
 
 
 def require_trusted(settings: Mapping[str, Any], folder: Path | None) -> None:
-    """Refuse stored settings that would run code which the reader of a run cannot expect.
+    """Raise if stored settings would run code that someone who loads a run would not expect.
 
     Args:
-        settings: those of a `config.json`, which anyone may have written.
-        folder: the run folder that it lies in, if any. No code may come from there.
+        settings: the contents of a `config.json`, which anyone may have written.
+        folder: the run folder that contains the file, if any. No code may be imported from it.
     """
     for setting, name in _names(settings):
         module = name.partition(":")[0]  # as `resolve` splits it
@@ -33,14 +33,16 @@ def require_trusted(settings: Mapping[str, Any], folder: Path | None) -> None:
         elif file and folder and file.is_relative_to(folder.resolve()):
             problem = "whose code is inside the run folder"
         elif setting == "algorithm":
-            problem = "" if file is None or is_users_file(file) else "which is no file of your own"
+            problem = (
+                "" if file is None or is_user_file(file) else "which is not one of your own files"
+            )
         else:
-            known = setting == "env" and (bool(_GAME.fullmatch(name)) or is_id(name))
-            harmless = known or _is_harmless(setting, resolve(setting, name))
-            kinds = "no environment, wrapper or module class, and no function of your own"
+            known = setting == "env" and (bool(_PETTINGZOO_NAME.fullmatch(name)) or is_id(name))
+            is_safe = known or _is_safe(setting, resolve(setting, name))
+            reason = "neither an environment, wrapper or module class, nor a function of your own"
             if setting in ("learner", "callbacks"):
-                kinds = "no class or function of your own"
-            problem = "" if harmless else f"which is {kinds}"
+                reason = "not a class or function of your own"
+            problem = "" if is_safe else f"which is {reason}"
         if problem:
             raise ValueError(
                 f'The {setting} of these settings is "{name}", {problem}. If you trust whoever '
@@ -49,7 +51,7 @@ def require_trusted(settings: Mapping[str, Any], folder: Path | None) -> None:
 
 
 def _names(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Each setting that would import something, with the name that it gives."""
+    """Yield each setting that would import something, and the name that it would import."""
     if settings.get("algorithm", "ppo") not in BUILT_IN:
         yield "algorithm", settings["algorithm"]
     for setting in PARTS:
@@ -60,11 +62,11 @@ def _names(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
                 yield setting, name
 
 
-def _is_harmless(setting: str, part: Any) -> bool:
+def _is_safe(setting: str, part: Any) -> bool:
     part = part.make if isinstance(part, VectorEnvs) else part
     if inspect.isclass(part) and setting in ("learner", "callbacks"):
-        return is_users_file(Path(getattr(sys.modules[part.__module__], "__file__", "")))
+        return is_user_file(Path(getattr(sys.modules[part.__module__], "__file__", "")))
     if inspect.isclass(part):
         is_game = any(kind.__module__ == "pettingzoo.utils.env" for kind in part.__mro__)
-        return is_game or issubclass(part, _HARMLESS)
-    return inspect.isfunction(part) and is_users_file(Path(part.__code__.co_filename))
+        return is_game or issubclass(part, _SAFE_CLASSES)
+    return inspect.isfunction(part) and is_user_file(Path(part.__code__.co_filename))

@@ -1,1 +1,1 @@
-"""What is done with a finished run: load, evaluate, predict, export, record, plot and compare."""
+"""Tools for a finished run: load, evaluate, predict, export, record, plot and compare."""

@@ -1,4 +1,4 @@
-"""Runs that differ only in their seed, as one setting with an interval (Agarwal et al., 2021)."""
+"""Compares settings across seeds, with bootstrap confidence intervals (Agarwal et al., 2021)."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from batchers import read_runs
 
 from ..runs.folder import Folder
-from .grouping import by_setting
+from .grouping import group_by_setting
 
 Floats = NDArray[np.float64]
 
@@ -18,15 +18,16 @@ Floats = NDArray[np.float64]
 def compare_runs(*folders: Folder) -> list[dict[str, Any]]:
     """The final scores of the finished runs in or below `folders`, by setting, the best first.
 
-    A run's score is the evaluation of its last weights; in a game of opposed players, the one
-    against random opponents. Without one, it is the mean `train/return` of the last tenth of its
-    steps, and such runs form a setting of their own.
+    A run's score is the evaluation of its last weights. In a competitive game, it is the evaluation
+    against random opponents. A run without such an evaluation is scored by its mean `train/return`
+    over the last tenth of its steps, and is grouped separately.
 
     Returns:
-        For each setting: its `label`, its `runs`, their `scores` and the `metric` that those are;
-        `iqm`, the mean of the middle half of them; and `low` and `high`, its 95% bootstrap
-        interval, or `None` for one run. `left_out` maps each run that is unfinished, or repeats
-        a seed, to that reason. If every run is left out, `iqm` and `metric` are `None`.
+        One dict per setting. It has the setting's `label`, its `runs`, their `scores`, and the name
+        of the `metric` that was scored. `iqm` is the interquartile mean of the scores. `low` and
+        `high` are its 95% bootstrap interval, or `None` for a single run. `left_out` maps each run
+        that is unfinished, or repeats a seed, to that reason. If every run is left out, `iqm` and
+        `metric` are `None`.
     """
     table = read_runs(*folders).sort_values("step")
     last_steps, finals = {}, {}
@@ -39,11 +40,15 @@ def compare_runs(*folders: Folder) -> list[dict[str, Any]]:
     suffixes = {run: f" (by {name})" for run, name in metrics.items() if name != "eval/return"}
     suffixes = (suffixes if mixed else {}) | dict.fromkeys(finals.keys() - metrics, " (no return)")
     results = []
-    for label, group in by_setting(last_steps, suffixes).items():
+    for label, group in group_by_setting(last_steps, suffixes).items():
         scored = {run: final for run in group.runs if (final := finals[run])}
         left_out = group.left_out | dict.fromkeys(set(group.runs) - {*scored}, "no episode ended")
         values = np.array([score for _, score in scored.values()])
-        low, high = interval(values, interquartile_mean).tolist() if len(values) > 1 else [None] * 2
+        low, high = (
+            bootstrap_interval(values, interquartile_mean).tolist()
+            if len(values) > 1
+            else [None] * 2
+        )
         results.append({
             "label": label, "runs": list(scored), "scores": values.tolist(),
             "metric": next((metrics[run] for run in scored), None),
@@ -58,7 +63,7 @@ def _final_score(rows: Any) -> tuple[str, float] | None:
     is_run = Path(rows["run"].iloc[0], "config.json").exists()
     for name in ("eval/return_against_random", "eval/return"):
         evaluated = rows[rows["name"] == name]
-        # An evaluation of earlier weights is no final score.
+        # An evaluation of earlier weights is not a final score.
         if len(evaluated) and (evaluated["step"].iloc[-1] == rows["step"].max() or not is_run):
             return name, float(evaluated["value"].iloc[-1])
     trained = rows[rows["name"] == "train/return"]
@@ -72,7 +77,7 @@ def interquartile_mean(values: Floats) -> Floats:
     return np.sort(values, 0)[cut : len(values) - cut].mean(0)
 
 
-def interval(values: Floats, statistic: Callable[[Floats], Floats]) -> Floats:
+def bootstrap_interval(values: Floats, statistic: Callable[[Floats], Floats]) -> Floats:
     """The 95% bootstrap interval `[2, ...]` of a `statistic` over the runs of `[runs, ...]`."""
     draws = np.random.default_rng(0).integers(len(values), size=(2000, len(values)))
     return np.quantile([statistic(values[draw]) for draw in draws], [0.025, 0.975], axis=0)

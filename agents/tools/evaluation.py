@@ -1,4 +1,4 @@
-"""Scores of the greedy policy: beside a training run, and of a finished one."""
+"""Evaluates the greedy policy, in the background during training or for a finished run."""
 
 import copy
 from typing import Any, NamedTuple
@@ -8,13 +8,13 @@ from torch import Tensor
 from batchers import EpisodeBatcher, TemporalDictTensor
 
 from ..runs.folder import Folder
-from ..runs.global_rng import own_turn
+from ..runs.global_rng import exclusive_rng
 from ..runs.scoring import GREEDY, Scorer, returns_by_player, success_rate
 from .loading import Checkpoint, load_run, policy_of
 
 
 class Score(NamedTuple):
-    """How the weights that training had at `step` played."""
+    """The evaluation episodes of the weights from the training step `step`."""
 
     step: int
     weights: dict[str, Tensor]
@@ -22,17 +22,17 @@ class Score(NamedTuple):
 
 
 class Evaluator:
-    """Keeps one evaluation at a time going in `batcher`, without making training wait for it."""
+    """Runs one evaluation at a time in `batcher`, without blocking training."""
 
     def __init__(self, batcher: EpisodeBatcher, n_episodes: int) -> None:
         self._batcher, self._n_episodes = batcher, n_episodes
-        self._playing: tuple[int, dict[str, Tensor]] | None = None
+        self._pending: tuple[int, dict[str, Tensor]] | None = None
         self._started = False
 
     @property
     def busy(self) -> bool:
-        """Whether an evaluation has been started, and its score not yet taken."""
-        return self._playing is not None
+        """Whether an evaluation has been started, and `poll` has not yet returned its score."""
+        return self._pending is not None
 
     def start(self, state_dict: dict[str, Tensor], step: int) -> None:
         """Begin to evaluate the weights that training has at `step`."""
@@ -41,13 +41,16 @@ class Evaluator:
             self._batcher.reexecute()
         else:
             self._batcher.execute(self._n_episodes, agent_info=GREEDY)
-        self._started, self._playing = True, (step, copy.deepcopy(state_dict))
+        self._started, self._pending = True, (step, copy.deepcopy(state_dict))
 
     def poll(self, blocking: bool = False) -> Score | None:
-        """The last evaluation's `step`, `weights` and `episodes`, once, if it has finished."""
-        if self._playing is None or (episodes := self._batcher.get(blocking)) is None:
+        """Return the evaluation's `step`, `weights` and `episodes` once it is done, else `None`.
+
+        Each result is returned only once.
+        """
+        if self._pending is None or (episodes := self._batcher.get(blocking)) is None:
             return None
-        score, self._playing = Score(*self._playing, episodes), None
+        score, self._pending = Score(*self._pending, episodes), None
         return score
 
 
@@ -61,19 +64,19 @@ def evaluate(
     trust: bool = False,
     **parts: Any,
 ) -> dict[str, float]:
-    """Play a run's checkpoint greedily. `trust` and `parts` are as for `load_agent`.
+    """Evaluate a run's checkpoint greedily. `trust` and `parts` are as for `load_agent`.
 
     Returns:
         `mean_return`, `std_return`, `min_return`, `max_return`, `mean_length` and `episodes`. If
         any episode ends with `is_success` in its info, also `success_rate`: how often it is true.
         In a game of several players, returns and lengths are per player. There is then also
         `mean_return/NAME` for each player, and `return_against_random`: the mean return of the
-        policy in one seat after another, while the other players act at random.
+        policy as each player in turn, while the other players act at random.
     """
     if episodes < 1:
         raise ValueError(f"episodes is {episodes}. Give 1 or more.")
     agent, task = load_run(folder, checkpoint, trust, parts)
-    with own_turn():
+    with exclusive_rng():
         scorer = Scorer(
             policy_of(agent, task), task, episodes, 100_000, n_workers=n_workers, seed=seed
         )

@@ -12,14 +12,14 @@ from batchers import Agent, DictTensor, SegmentBatcher, to_onnx
 
 from ..networks import QAgent
 from ..networks.heads import per_row
-from ..runs.checkpoints import replace
+from ..runs.checkpoints import write_atomically
 from ..runs.folder import Folder
-from ..runs.global_rng import own_turn
+from ..runs.global_rng import exclusive_rng
 from ..runs.task import Task
 from .loading import Checkpoint, load_run, policy_of
 from .predict import within_bounds
 
-_CHECKED_STEPS = 64  # in each of two environments, on which an exported file is tried
+_CHECKED_STEPS = 64  # an export is verified on this many steps in each of two environments
 
 
 def export_policy(
@@ -30,29 +30,31 @@ def export_policy(
     trust: bool = False,
     **parts: Any,
 ) -> Path:
-    """Write a run's greedy policy to `out`, by default its `policy.onnx`, for any number of rows.
+    """Write a run's greedy policy to `out`, by default its `policy.onnx`, for any batch size.
 
-    The inputs are the keys of the observation that it reads, and `state/*`, which starts as zeros.
-    The outputs are `action` and `next_state/*`. The file is written only if it acts as the agent
-    does in some steps of the run's environment. The other arguments are those of `load_agent`.
+    The inputs are the observation keys that the policy reads, and `state/*`, which starts as zeros.
+    The outputs are `action` and `next_state/*`. The file is written only if it chooses the same
+    actions as the agent on sample steps from the run's environment. The other arguments are those
+    of `load_agent`.
     """
     file = Path(folder, "policy.onnx") if out is None else Path(out)
     if file.suffix.lower() != ".onnx":
         raise ValueError(f"out is {file}, but the policy is ONNX. Give a name that ends in .onnx.")
     agent, task = load_run(folder, checkpoint, trust, parts)
-    with own_turn():
+    with exclusive_rng():
         policy = policy_of(agent, task)
         model = to_onnx(_Greedy(policy, task.spaces[1]), _observations(policy, task))
     file.parent.mkdir(parents=True, exist_ok=True)
-    replace(file, lambda stream: stream.write(model))
+    write_atomically(file, lambda stream: stream.write(model))
     return file
 
 
 def _observations(agent: Agent, task: Task) -> DictTensor:
-    """What `agent` observes while it plays greedily, one step to a row."""
+    """What `agent` observes while it plays greedily, with one step per row."""
     with SegmentBatcher(
         agent, task.env(training=False), n_envs=2, n_timesteps=_CHECKED_STEPS, n_workers=0, seed=0,
-        info_keys=[f"{key.removesuffix('?')}?" for key in task.info_keys],  # none need come so soon
+        # Optional, since they may not appear within so few steps.
+        info_keys=[f"{key.removesuffix('?')}?" for key in task.info_keys],
     ) as batcher:  # fmt: skip
         batch = batcher.collect({"stochastic": False})
     return DictTensor({key: batch[key][batch.mask()] for key in task.example})
@@ -61,38 +63,39 @@ def _observations(agent: Agent, task: Task) -> DictTensor:
 class _Greedy(Agent):
     """Outputs nothing but `agent`'s greedy action, as the environment would receive it.
 
-    Whoever runs the model feeds only observations and states, and the states start as zeros. So a
-    recurrent `QAgent`'s last action travels in the state, counted from 1. An agent whose initial
-    state is not zero gets one more state, `started`, which tells where to use that.
+    The model's user feeds it only observations and states, and the states start as zeros. A
+    recurrent `QAgent`'s last action is therefore carried in the state, counted from 1 so that 0
+    means none. An agent whose initial state is not zero gets an extra state, `started`, which is 0
+    in the rows that need the initial state.
     """
 
     def __init__(self, agent: Agent, action_space: Space[Any]) -> None:
         super().__init__()
         self.agent, self.action_space = agent, action_space
-        self._carries = isinstance(agent, QAgent) and agent.memory is not None
-        self._starts_at_zero = not any(part.any() for part in self._own_initial(1).values())
+        self._carries_action = isinstance(agent, QAgent) and agent.memory is not None
+        self._starts_at_zero = not any(part.any() for part in self._agent_initial_state(1).values())
 
     def initial_state(self, agent_info: DictTensor, n: int) -> Mapping[str, Tensor]:
-        state = {key: torch.zeros_like(part) for key, part in self._own_initial(n).items()}
-        further = ["last_choice"] * self._carries + ["started"] * (not self._starts_at_zero)
-        return state | {key: torch.zeros(n) for key in further}
+        state = {key: torch.zeros_like(part) for key, part in self._agent_initial_state(n).items()}
+        extra = ["last_choice"] * self._carries_action + ["started"] * (not self._starts_at_zero)
+        return state | {key: torch.zeros(n) for key in extra}
 
     def forward(self, state: DictTensor, observation: DictTensor, agent_info: DictTensor) -> Any:
-        n, further = observation.n_elems(), {}
-        offset = getattr(self.agent, "start", 0) - 1 if self._carries else 0
-        if self._carries:
+        n, extra = observation.n_elems(), {}
+        offset = getattr(self.agent, "start", 0) - 1 if self._carries_action else 0
+        if self._carries_action:
             last = state["last_choice"].long()
             observation |= {"last_action": last + offset, "episode_start": last == 0}
         if not self._starts_at_zero:
-            started, further = state["started"], {"started": torch.ones_like(state["started"])}
-            initial = self._own_initial(n).items()
+            started, extra = state["started"], {"started": torch.ones_like(state["started"])}
+            initial = self._agent_initial_state(n).items()
             state = DictTensor({key: per_row(started, state[key], part) for key, part in initial})
         output, next_state = self.agent(state, observation, _greedy(n))
-        if self._carries:
-            further["last_choice"] = (output["action"] - offset).float()
-        return within_bounds(self.action_space, output), {**(next_state or {}), **further}
+        if self._carries_action:
+            extra["last_choice"] = (output["action"] - offset).float()
+        return within_bounds(self.action_space, output), {**(next_state or {}), **extra}
 
-    def _own_initial(self, n: int) -> Mapping[str, Tensor]:
+    def _agent_initial_state(self, n: int) -> Mapping[str, Tensor]:
         return self.agent.initial_state(_greedy(n), n)
 
 

@@ -1,4 +1,4 @@
-"""Which runs may be pooled: finished runs of one algorithm and setting, on different seeds."""
+"""Groups the runs that can be pooled: finished runs that differ only in their seed."""
 
 import json
 from dataclasses import dataclass, field
@@ -14,24 +14,26 @@ from ..settings.names import BUILT_IN, algorithm_module
 
 @dataclass
 class Group:
-    """The `runs` of one setting that may be pooled, and why each of its others is `left_out`."""
+    """The `runs` of one setting that may be pooled, and why any other is `left_out`."""
 
     runs: list[str] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
 
 
-def by_setting(last_steps: dict[str, int], suffixes: dict[str, str]) -> dict[str, Group]:
-    """The runs by label: the algorithm, the environment, and whatever tells them apart.
+def group_by_setting(last_steps: dict[str, int], suffixes: dict[str, str]) -> dict[str, Group]:
+    """Group runs by a label: the algorithm, the environment, and the settings that differ.
 
     Args:
         last_steps: for each run's folder, the last step that it has logged.
-        suffixes: for some runs, words that end their label and so set them apart.
+        suffixes: for some runs, text to append to their label, which puts them in a separate group.
     """
     configs = {run: _settings(run) for run in last_steps if Path(run, "config.json").exists()}
     values: dict[tuple[str, str, str], set[str]] = {}
     for config in configs.values():
         for key, value in config.items():
-            values.setdefault((config["algorithm"], config["env"], key), set()).add(_text(value))
+            values.setdefault((config["algorithm"], config["env"], key), set()).add(
+                _canonical_json(value)
+            )
     groups: dict[str, Group] = {}
     first_of_seed: dict[tuple[str, Any], str] = {}
     for run in sorted(last_steps):
@@ -56,7 +58,7 @@ def by_setting(last_steps: dict[str, int], suffixes: dict[str, str]) -> dict[str
 
 
 def _unfinished(folder: Path, config: dict[str, Any], last_logged: int) -> str | None:
-    """How far a run has come, unless it has finished."""
+    """Describe how far an unfinished run got, or return `None` if it finished."""
     record, total = read_record(folder), config.get("steps", 0)
     if record and record["finished"]:
         return None
@@ -74,6 +76,6 @@ def _settings(run: str) -> dict[str, Any]:
     return stored | {"code": "+".join(record.get("code", ())) or None}
 
 
-def _text(value: Any) -> str:
+def _canonical_json(value: Any) -> str:
     is_whole = isinstance(value, float) and value.is_integer()  # an edited file may say 1e5
     return json.dumps(int(value) if is_whole else value, sort_keys=True)

@@ -9,22 +9,22 @@ import numpy as np
 from batchers import read_runs
 
 from ..runs.folder import Folder
-from .comparing import interval
-from .grouping import by_setting
+from .comparing import bootstrap_interval
+from .grouping import group_by_setting
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_POINTS = 1000  # of a line that pools several runs
+_MAX_POINTS = 1000  # in a line that pools several runs
 
 
 def plot_runs(*folders: Folder, metric: str | None = None) -> Figure:
     """Draw `metric` for the runs in or below `folders`: the mean over seeds, in a band.
 
     The band is the mean's 95% bootstrap interval, over the steps that every run has reached. The
-    default is `eval/return`, or `train/return` if no run was evaluated. In a game of opposed
-    players, it is the return against random opponents. A run that is unfinished, or repeats a seed,
-    gets a dashed line of its own.
+    default is `eval/return`, or `train/return` if no run was evaluated. In a competitive game, it
+    is the return against random opponents. A run that is unfinished, or repeats a seed, gets a
+    dashed line of its own.
     """
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
@@ -43,17 +43,17 @@ def plot_runs(*folders: Folder, metric: str | None = None) -> Figure:
     figure = Figure(figsize=(7, 4), dpi=120, layout="constrained")
     axes, lines, labels = figure.subplots(), [], []
     last_steps = table.groupby("run")["step"].max()
-    for label, group in by_setting({run: int(last_steps[run]) for run in runs}, {}).items():
+    for label, group in group_by_setting({run: int(last_steps[run]) for run in runs}, {}).items():
         if curves := [runs[run] for run in group.runs]:
             steps = np.unique(np.concatenate([curve["step"] for curve in curves]))
-            if len(curves) > 1 and len(steps) > _MOST_POINTS:
-                steps = np.linspace(steps[0], steps[-1], _MOST_POINTS)
+            if len(curves) > 1 and len(steps) > _MAX_POINTS:
+                steps = np.linspace(steps[0], steps[-1], _MAX_POINTS)
             # A run counts only over the steps that it has reached.
             values = [np.interp(steps, c["step"], c["value"], np.nan, np.nan) for c in curves]
             mean = np.ma.masked_invalid(values).mean(0)
             lines += axes.plot(steps, mean, marker="o" if len(steps) == 1 else "")
             if len(curves) > 1:
-                low, high = interval(np.array(values), lambda drawn: drawn.mean(0))
+                low, high = bootstrap_interval(np.array(values), lambda drawn: drawn.mean(0))
                 axes.fill_between(steps, low, high, color=lines[-1].get_color(), alpha=0.2, lw=0)
                 label += f" (mean of {len(curves)} runs, 95% interval)"
             labels.append(label)
@@ -64,7 +64,7 @@ def plot_runs(*folders: Folder, metric: str | None = None) -> Figure:
     blanks = [" "] * len(lines)  # Matplotlib would drop a label that starts with "_"
     legend = figure.legend(lines, blanks, loc="outside upper left", frameon=False, fontsize="small")
     for text, label in zip([*legend.get_texts(), axes.yaxis.label], [*labels, metric], strict=True):
-        text.set(text=label, parse_math=False)  # a "$" in a name is no formula
+        text.set(text=label, parse_math=False)  # a "$" in a name must not start a formula
     axes.set_xlabel("environment steps")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.3)

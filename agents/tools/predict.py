@@ -11,7 +11,7 @@ from torch import Tensor
 from batchers import Agent, DictTensor, flatten_space
 
 from ..runs.folder import Folder
-from ..runs.global_rng import own_turn
+from ..runs.global_rng import exclusive_rng
 from ..runs.task import Task
 from .loading import Checkpoint, load_run, policy_of
 
@@ -19,10 +19,10 @@ State = dict[str, DictTensor]
 
 
 class Policy:
-    """What `load_policy` returns.
+    """A trained agent that acts on one observation at a time. `load_policy` returns one.
 
     Attributes:
-        agent: the run's, in eval mode.
+        agent: the run's agent, in eval mode.
     """
 
     def __init__(self, agent: Agent, task: Task) -> None:
@@ -43,15 +43,16 @@ class Policy:
         info: Mapping[str, Any] | None = None,
         reward: float | None = None,
     ) -> tuple[Any, State]:
-        """An action that the environment takes, and the `state` for the next call.
+        """Return an action for `env.step`, and the `state` for the next call.
 
         Args:
-            observation: one, as the environment gives it under the run's wrappers.
+            observation: a single observation, as the environment returns it with the run's
+                wrappers.
             state: what the last call returned, or `None` at an episode's start.
-            deterministic: act greedily, or else sample from the policy.
-            info: the environment's info dict. A run with `action_mask` or `info_keys` needs it.
-                In a game, its `player` is the seat's index, which an encoder that reads it needs.
-            reward: that of the last step, which an encoder that reads it needs.
+            deterministic: whether to act greedily. Otherwise the action is sampled from the policy.
+            info: the environment's info dict. A run with `action_mask` or `info_keys` needs it. In
+                a game, add the acting player's index as `player` if the agent reads it.
+            reward: the last step's reward. It is needed if the agent reads it.
         """
         if reward is None and state is not None and self._reads("reward"):
             raise ValueError(
@@ -59,20 +60,22 @@ class Policy:
                 "predict(observation, state, reward=reward)."
             )
         given = dict(_flattened(self._spaces[0], observation, "frame"))
-        given |= self._entries(info, state is None) | {"reward": 0.0 if reward is None else reward}
+        given |= self._info_entries(info, state is None) | {
+            "reward": 0.0 if reward is None else reward
+        }
         agent_info = DictTensor({"stochastic": torch.tensor([not deterministic])})
         if state is None:
-            memory = DictTensor(self._actor.initial_state(agent_info, 1))
-            state = {"memory": memory, "seen": self._example}
-        seen = state["seen"] | {key: self._row(key, value) for key, value in given.items()}
-        output, memory = self._actor(state["memory"].clone(), seen.clone(), agent_info)
+            hidden = DictTensor(self._actor.initial_state(agent_info, 1))
+            state = {"memory": hidden, "seen": self._example}
+        inputs = state["seen"] | {key: self._as_row(key, value) for key, value in given.items()}
+        output, hidden = self._actor(state["memory"].clone(), inputs.clone(), agent_info)
         actions = within_bounds(self._spaces[1], output)
-        after = {f"last_{key}": action for key, action in actions.items()}
-        after["episode_start"] = torch.tensor([False])
-        state = {"memory": DictTensor(memory or {}), "seen": seen | after}
+        for_next_step = {f"last_{key}": action for key, action in actions.items()}
+        for_next_step["episode_start"] = torch.tensor([False])
+        state = {"memory": DictTensor(hidden or {}), "seen": inputs | for_next_step}
         return _nested(self._spaces[1], actions, "action"), state
 
-    def _entries(self, info: Mapping[str, Any] | None, is_first: bool) -> dict[str, Any]:
+    def _info_entries(self, info: Mapping[str, Any] | None, is_first: bool) -> dict[str, Any]:
         """The observation keys that come from `info`, as a batcher would fill them."""
         names = list(dict.fromkeys(key.removesuffix("?") for key in self._info_keys))
         if "action_mask" in names and _entry(info or {}, "action_mask") is None:
@@ -113,25 +116,26 @@ class Policy:
         """Whether the agent's results depend on this key, which is 0 in the example."""
 
         def results(value: int) -> list[Tensor]:
-            seen = self._example | {key: torch.full_like(self._example[key], value)}
-            seen |= {"episode_start": torch.tensor([False])}
+            inputs = self._example | {key: torch.full_like(self._example[key], value)}
+            inputs |= {"episode_start": torch.tensor([False])}
             greedy = DictTensor({"stochastic": torch.tensor([False])})
-            with own_turn():
-                memory = DictTensor(self._actor.initial_state(greedy, 1))
-                output, after = self._actor(memory.clone(), seen.clone(), greedy)
-            return [*output.values(), *(after or {}).values()]
+            with exclusive_rng():
+                hidden = DictTensor(self._actor.initial_state(greedy, 1))
+                output, next_hidden = self._actor(hidden.clone(), inputs.clone(), greedy)
+            return [*output.values(), *(next_hidden or {}).values()]
 
         if key not in self._is_read:
             pairs = zip(results(0), results(1), strict=True)
             self._is_read[key] = not all(a.isclose(b, 0, 0, True).all() for a, b in pairs)
         return self._is_read[key]
 
-    def _row(self, key: str, value: Any) -> Tensor:
+    def _as_row(self, key: str, value: Any) -> Tensor:
         like, tensor = self._example[key], torch.from_numpy(np.asarray(value).copy())[None]
         if tensor.squeeze().shape != like.squeeze().shape:
             raise ValueError(
                 f'"{key}" has shape {list(tensor.shape[1:])}, but the agent was trained on '
-                f"{list(like.shape[1:])}. Give one observation, from under the run's wrappers."
+                f"{list(like.shape[1:])}. Give one observation, as it is with the run's wrappers "
+                "applied."
             )
         is_info = key in self._info_keys or f"{key}?" in self._info_keys
         widens = is_info and tensor.is_floating_point() > like.is_floating_point()
@@ -141,7 +145,7 @@ class Policy:
 def load_policy(
     folder: Folder, checkpoint: Checkpoint = "last", *, trust: bool = False, **parts: Any
 ) -> Policy:
-    """A run's agent, for playing in a loop of your own. The arguments are those of `load_agent`."""
+    """Load a run's agent to use in your own loop. The arguments are those of `load_agent`."""
     return Policy(*load_run(folder, checkpoint, trust, parts))
 
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from ..runs.checkpoints import replace
+from ..runs.checkpoints import write_atomically
 from ..runs.folder import Folder
-from ..runs.rendering import film
+from ..runs.rendering import render_episodes
 from .loading import Checkpoint, load_run, policy_of
 
 
@@ -20,9 +20,9 @@ def record_video(
     trust: bool = False,
     **parts: Any,
 ) -> tuple[Path, list[float]]:
-    """Film a run's checkpoint into `out`, by default its `video.gif`. Also gives the returns.
+    """Record a GIF of a run's checkpoint to `out`, by default the run's `video.gif`.
 
-    `trust` and `parts` are as for `load_agent`.
+    Returns the file and each episode's return. `trust` and `parts` are as for `load_agent`.
     """
     file = Path(folder, "video.gif") if out is None else Path(out)
     if file.suffix.lower() != ".gif":
@@ -32,7 +32,7 @@ def record_video(
             f"episodes is {episodes} and max_steps {max_steps}. Give 1 or more of each."
         )
     agent, task = load_run(folder, checkpoint, trust, parts)
-    result = film(policy_of(agent, task), task, episodes, seed, max_steps)
+    result = render_episodes(policy_of(agent, task), task, episodes, seed, max_steps)
     file.parent.mkdir(parents=True, exist_ok=True)
-    replace(file, lambda stream: stream.write(result.gif))
+    write_atomically(file, lambda stream: stream.write(result.gif))
     return file, result.returns

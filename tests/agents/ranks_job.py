@@ -13,7 +13,7 @@ import torch
 from batchers import SegmentBatcher, TemporalDictTensor
 from batchers.agents import resume
 from batchers.agents.algorithms import ALGORITHMS
-from batchers.agents.networks.collectives import loss_over, together
+from batchers.agents.networks.collectives import distributed_mode, loss_over
 from batchers.agents.runs import Task
 from tests.agents.encoder_zoo import Regularised
 from tests.agents.probes import config, train
@@ -35,7 +35,7 @@ def updated(algorithm, settings, joined):
     share = batch if joined else batch[2:] if RANK else batch[:2]
     share.info["env_index"] = torch.arange(share.n_elems())
     shuffle = functools.partial(torch.randperm, generator=torch.Generator().manual_seed(0))
-    with together(not joined), mock.patch("torch.randperm", shuffle):
+    with distributed_mode(not joined), mock.patch("torch.randperm", shuffle):
         learner.store(share)
         with loss_over(int(share.lengths.sum())):
             learner.update(0, 0)

@@ -101,10 +101,10 @@ def test_parts_by_name_are_recorded_resumed_and_not_pooled_with_the_baseline():
 @pytest.mark.parametrize(
     ("algorithm", "settings", "message"),
     [
-        ("a2c", {"learner": Doubles}, "no subclass of this algorithm's Learner.*a2c.Learner"),
-        ("a2c", {"learner": "trpo"}, 'learner has "trpo", which is no name'),
+        ("a2c", {"learner": Doubles}, "not a subclass of this algorithm's Learner.*a2c.Learner"),
+        ("a2c", {"learner": "trpo"}, 'learner has "trpo", which is not an importable name'),
         ("a2c", {"callbacks": [lambda step: None]}, r"\(step, batch, batcher, learner\)"),
-        ("a2c", {"callbacks": [(own.Curriculum, {"evry": 2})]}, "Curriculum does not fit.*evry"),
+        ("a2c", {"callbacks": [(own.Curriculum, {"evry": 2})]}, "Curriculum has the wrong.*evry"),
         ("a2c", {"init_from": "nowhere"}, "nowhere does not exist"),
         ("a2c", {"init_from": ROOT / "README.md"}, "holds no weights"),
         ("a2c", {"critic_keys": ["secrt"]}, 'neither a part.*Did you mean "secret"'),

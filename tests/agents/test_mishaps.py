@@ -205,7 +205,7 @@ def test_an_id_that_was_registered_anew_is_not_resumed():
     gym.register("tests/Anew-v0", Counter, kwargs={"length": 4})
     with pytest.raises(ValueError, match="its argument length is 4, and was 3 in training"):
         resume(folder, 56)
-    with pytest.raises(ValueError, match=r"another environment now.*--env"):
+    with pytest.raises(ValueError, match=r"a different environment now.*--env"):
         evaluate(folder, 1, n_workers=0)
     assert evaluate(folder, 1, n_workers=0, env="tests/Anew-v0")["mean_return"] == 4
     assert_same(saved(folder), before)
@@ -216,7 +216,7 @@ def test_an_id_that_was_registered_anew_is_not_resumed():
     [
         (
             "gymnasium.wrappers:NormalizeObservation",
-            "or export. Take it out",
+            "or export. Remove it",
         ),
         (["gymnasium.wrappers:ClipReward", {"max_reward": 0.5}], "under train_wrappers"),
     ],

@@ -118,7 +118,7 @@ class Unregistered(own.Plain):
         ("dqn", Recall, own.Plain, r"also needs \['q'\]"),
         ("ppo", Recall, changed(own.Plain, lambda s, o: o | {"logits": o["value"]}), "the shape"),
         ("ppo", Recall, changed(own.Plain, acting(lambda o: o["logits"].argmax(1))), "not sample"),
-        ("ppo", Recall, changed(own.Plain, acting(lambda o: o["logits"].argmin(1))), "likeliest"),
+        ("ppo", Recall, changed(own.Plain, acting(lambda o: o["logits"].argmin(1))), "most likely"),
         ("ppo", Forbidden, changed(own.Plain, acting(lambda o: o["action"] - 5)), "not legal"),
         ("ppo", Aim, changed(own.Plain, acting(lambda o: o["action"].tanh())), "Do not squash"),
         ("ppo", Aim, changed(own.Plain, acting(lambda o: o["action"].clamp(-1, 1))), "or clip"),
@@ -138,7 +138,7 @@ def test_an_agent_that_does_not_fit_is_refused_before_training(
 
 
 def test_network_settings_are_refused_beside_an_agent_and_left_out_of_a_preset():
-    with pytest.raises(ValueError, match="hidden_size is 8, but it shapes the ready-made network"):
+    with pytest.raises(ValueError, match="hidden_size is 8, but it configures the ready-made"):
         train("ppo", Recall, agent=own.Plain, hidden_size=8)
     with pytest.raises(ValueError, match="recurrent is on, but the agent has no initial_state"):
         train("ppo", Recall, agent=own.Plain, recurrent=True)

@@ -93,7 +93,7 @@ def test_a_part_without_a_name_is_asked_for_again():
         ([f"{OWN}Ecko"], 'no class or function "Ecko"'),
         (["nowhere:Echo"], "cannot be imported"),
         ([f"{OWN}Echo", "--env-kwargs", '{"lenght": 2}'], "unexpected keyword argument 'lenght'"),
-        (["CartPole-v1", "--env-kwargs", "{length: 2}"], "is no JSON"),
+        (["CartPole-v1", "--env-kwargs", "{length: 2}"], "is not valid JSON"),
         (["CartPole-v1", "--wrappers", "gymnasium.wrappers.Flatten"], "Put a colon"),
         (["CartPole-v1", "--wrappers", "gymnasium.wrappers:FrameStackObservation"], "stack_size"),
         (["CartPole-v1", "--train-wrappers", "gymnasium.wrappers:TimeAwareObservation"], "spaces"),
@@ -101,7 +101,7 @@ def test_a_part_without_a_name_is_asked_for_again():
         (["CartPole-v1", "--encoder", f"{OWN}Witness"], "called with {'frame': ['n', 4]"),
         (["CartPole-v1", "--net-arch", "--recurrent"], "net_arch is empty"),
         (["CartPole-v1", "--seeds", "1", "1"], "each seed once"),
-        ([f"{OWN}Echo", "--vector"], "is no id"),
+        ([f"{OWN}Echo", "--vector"], "is not a Gymnasium id"),
     ],
 )
 def test_a_wrong_part_is_named_before_any_folder_is_made(words, message, capsys, tmp_path):
@@ -114,11 +114,11 @@ def test_a_wrong_part_is_named_before_any_folder_is_made(words, message, capsys,
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"env": "os:mkdir", "env_kwargs": {"path": "called"}}, "no function of your own"),
-        ({"env": "os:makedirs", "env_kwargs": {"name": "called"}}, "no function of your own"),
+        ({"env": "os:mkdir", "env_kwargs": {"path": "called"}}, "a function of your own"),
+        ({"env": "os:makedirs", "env_kwargs": {"name": "called"}}, "a function of your own"),
         ({"env": f"{OWN}np.save", "env_kwargs": {"file": "called", "arr": 0}}, "of your own"),
-        ({"wrappers": [["builtins:print", {}]]}, "no function of your own"),
-        ({"encoder": "subprocess:Popen"}, "no function of your own"),
+        ({"wrappers": [["builtins:print", {}]]}, "a function of your own"),
+        ({"encoder": "subprocess:Popen"}, "a function of your own"),
         ({"env": "run.brought:Own-v0"}, "inside the run folder"),
         ({"encoder": "run.brought:Net"}, "inside the run folder"),
         ({"encoder": "run.brought:a:Net"}, "inside the run folder"),

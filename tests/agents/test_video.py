@@ -59,6 +59,6 @@ def test_a_real_environment_draws_without_a_screen(capfd):
 
 
 def test_an_environment_that_cannot_draw_is_refused_before_training(tmp_path):
-    with pytest.raises(ValueError, match="cannot draw itself"):
+    with pytest.raises(ValueError, match="cannot be rendered"):
         train("ppo", "tests/Once-v0", video_every=10**9)
     assert not list(tmp_path.iterdir())

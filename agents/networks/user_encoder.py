@@ -1,4 +1,4 @@
-"""A user's encoder inside a ready-made network, which leaves its layers as they were given."""
+"""Wraps a user's encoder for a ready-made network, and preserves its layers' train/eval modes."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -10,11 +10,11 @@ from torch.overrides import TorchFunctionMode
 
 from batchers import DictTensor, TemporalDictTensor
 
-from .collectives import joined
+from .collectives import all_gather_cat
 
 
-class OwnEncoder(nn.Module):
-    """A user's encoder, which is tried on an `example` of observations to find its `size`.
+class UserEncoder(nn.Module):
+    """A user's encoder. It is called once on `example` observations to find its output `size`.
 
     Attributes:
         unregistered: the trainable weights that it uses, but that are not among its `parameters`.
@@ -27,16 +27,16 @@ class OwnEncoder(nn.Module):
         self._keys = list(example)
         try:
             if isinstance(make, nn.Module):
-                raise TypeError("it is an instance, but every network needs one of its own")
+                raise TypeError("it is an instance, but each network needs to make its own copy")
             self.module = make(space)
-            self.modes = Modes(self.module)
+            self.modes = LayerModes(self.module)
             self.eval()
             with torch.no_grad(), UsedParameters() as used:
                 features = self.module(example)
         except Exception as error:
             raise ValueError(
                 f"The encoder {name} failed: {error!r}. Give a class or function that takes the "
-                f"observation space and returns a module. That is called with {shapes}."
+                f"observation space and returns a module. The module is called with {shapes}."
             ) from error
         found = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
         if not isinstance(features, Tensor) or features.ndim != 2 or found[0] != example.n_elems():
@@ -54,27 +54,29 @@ class OwnEncoder(nn.Module):
         return self
 
     def forward(self, observation: Mapping[str, Tensor]) -> Tensor:
-        # A learner's rows hold more than the acting agent saw, such as what came next. They are
-        # copies, since the other networks read the same rows after an encoder has edited them.
-        seen = DictTensor({key: observation[key].clone() for key in self._keys})
-        return self.module(seen).float()
+        # Pass only the keys that the agent saw when it acted: a learner's batch also holds the
+        # future. Pass copies, because the encoder may edit them in place and other networks read
+        # the same batch.
+        inputs = DictTensor({key: observation[key].clone() for key in self._keys})
+        return self.module(inputs).float()
 
     def observe(self, batch: TemporalDictTensor) -> None:
         """For an `on_policy` encoder, update the running statistics of layers like BatchNorm."""
         if self.training and self.modes.on_policy:
             self.modes.update_statistics(
                 self.module,
-                lambda: self({key: joined(batch[key][batch.mask()]) for key in self._keys}),
+                lambda: self({key: all_gather_cat(batch[key][batch.mask()]) for key in self._keys}),
                 batch,
             )
 
 
-class Modes:
-    """Remembers which layers of a user's module came in train mode. The others never enter it.
+class LayerModes:
+    """Records which layers of a user's module began in train mode. The rest stay in eval mode.
 
     Attributes:
-        on_policy: whether the module learns in eval mode, as it acts. A probability ratio or a KL
-            divergence would otherwise measure dropout's noise, or BatchNorm's batch statistics.
+        on_policy: whether the module stays in eval mode for learning, as it is when it acts. A
+            probability ratio or a KL divergence would otherwise measure dropout's noise, or
+            BatchNorm's batch statistics.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -99,15 +101,16 @@ class Modes:
             )
         try:
             has_statistics = any(layer.training for layer in module.modules())
-            if has_statistics and joined(batch.lengths).sum() > 1:  # one row has no variance
+            # A single step has no variance.
+            if has_statistics and all_gather_cat(batch.lengths).sum() > 1:
                 forward()
         finally:
             self.apply(module, True)
 
 
 def on_policy(encoder: Any) -> Any:
-    """`encoder`, for a policy that must be the same function in learning as in acting."""
-    if isinstance(encoder, OwnEncoder):
+    """Keep a user's `encoder` in eval mode, so that it learns and acts as the same function."""
+    if isinstance(encoder, UserEncoder):
         encoder.modes.on_policy = True
         encoder.train()
     return encoder
@@ -127,5 +130,5 @@ class UsedParameters(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def outside(self, module: nn.Module) -> list[nn.Parameter]:
-        """Those that an optimizer of `module` would not find."""
+        """The recorded parameters that are not among `module.parameters()`."""
         return list(self._used - set(module.parameters()))

@@ -1,7 +1,7 @@
 """Adapters that give a user's `Agent` the interface of a ready-made one, for the `agent` setting.
 
-The user's agent stays what is saved, and what `learner.agent` and `load_agent` give. The adapter
-around it is what the workers play and what the losses call.
+Checkpoints, `learner.agent` and `load_agent` all hold the user's agent itself. The workers and the
+losses call the adapter around it.
 """
 
 from collections.abc import Mapping
@@ -15,29 +15,30 @@ from batchers import Agent, DictTensor, TemporalDictTensor, replay
 
 from .heads import Heads
 from .masks import mask_of, require_discrete
-from .own_encoder import Modes
+from .user_encoder import LayerModes
 
 Tensors = Mapping[str, Tensor]
 
 
-class OwnAgent(Agent):
+class UserAgent(Agent):
     """Calls a user's `agent` with the `keys` of its observation, and a complete `agent_info`.
 
-    That always holds `stochastic`, which is true by default, and `epsilon`, which is 0 by default
-    and wherever `stochastic` is false.
+    The `agent_info` always holds `stochastic`, which defaults to true, and `epsilon`, which
+    defaults to 0 and is also 0 wherever `stochastic` is false.
 
     Attributes:
-        unregistered: the trainable weights that it was seen to use outside its `parameters`.
+        unregistered: the trainable weights that the agent uses, but that are not among its
+            `parameters`.
     """
 
     true: Tensor
 
     def __init__(self, agent: Agent, keys: list[str]) -> None:
         super().__init__()
-        self.agent, self.keys, self.modes = agent, keys, Modes(agent)
+        self.agent, self.keys, self.modes = agent, keys, LayerModes(agent)
         self.unregistered: list[Any] = []
         self.register_buffer("true", torch.ones(1, dtype=torch.bool), persistent=False)
-        # As in `replay`, a `forward_sequence` counts only if no subclass has changed `forward`.
+        # As in `replay`, `forward_sequence` is used only if no subclass has overridden `forward`.
         kinds = (vars(kind) for kind in type(agent).__mro__)
         latest = next(names for names in kinds if names.keys() & {"forward", "forward_sequence"})
         self._has_sequence = "forward_sequence" in latest
@@ -70,43 +71,47 @@ class OwnAgent(Agent):
                 state = DictTensor(next_state).clone()
             return {key: torch.stack([output[key] for output in outputs], 1) for key in outputs[0]}
         agent_info = self.completed(agent_info, n)
-        whole = self.agent.forward_sequence(state, self._visible(observation), agent_info)
+        output_sequence = self.agent.forward_sequence(state, self._visible(observation), agent_info)
         steps = {key: values.flatten(0, 1) for key, values in observation.items()}
         # An output with fewer axes, such as a `log_std` that all steps share, stays as it is.
-        flat = {k: v.flatten(0, 1) if v.shape[:2] == (n, length) else v for k, v in whole.items()}
+        flat = {
+            k: v.flatten(0, 1) if v.shape[:2] == (n, length) else v
+            for k, v in output_sequence.items()
+        }
         return {k: v.unflatten(0, (n, length)) for k, v in self.interpreted(flat, steps).items()}
 
     def observe(self, batch: TemporalDictTensor) -> None:
-        """Update running statistics: those of layers like BatchNorm, and the agent's own."""
+        """Update the statistics of layers like BatchNorm, and call the agent's own `observe`."""
         if self.training and self.modes.on_policy:
             self.modes.update_statistics(self.agent, lambda: replay(self, batch), batch)
         if callable(observe := getattr(self.agent, "observe", None)):
             observe(batch)
 
     def interpreted(self, output: Tensors, observation: Tensors) -> dict[str, Tensor]:
-        """The agent's `output` `[n, ...]`, in the form in which a ready-made agent gives it."""
+        """Convert the agent's `output` `[n, ...]` to the form that a ready-made agent returns."""
         # A `log_std` may be one vector for all rows, which a batcher could not store.
         return {key: values for key, values in output.items() if not key.startswith("log_std")}
 
     def completed(self, agent_info: Tensors, n: int) -> DictTensor:
-        """`agent_info` for n rows, with `stochastic` and `epsilon`."""
+        """`agent_info` for n rows, with `stochastic` and `epsilon` filled in."""
         stochastic = agent_info.get("stochastic", self.true.expand(n)).bool().clone()
         epsilon = agent_info.get("epsilon", 0.0) * stochastic.float()
         return DictTensor({**agent_info, "stochastic": stochastic, "epsilon": epsilon})
 
     def stateless_outputs(self, observation: Tensors) -> dict[str, Tensor]:
-        """The outputs `[n, ...]` for unrelated steps, if the agent has no state."""
+        """The outputs `[n, ...]` for independent steps. The agent must not be recurrent."""
         return self(DictTensor({}), observation, {})[0]
 
     def _visible(self, observation: Tensors) -> DictTensor:
-        """Copies of what the agent may read. A learner's rows also hold what happened next."""
+        """Copies of the keys that the agent may read. A learner's batch also holds the future."""
         return DictTensor({key: observation[key].clone() for key in self.keys})
 
 
-class OwnActorCritic(OwnAgent):
-    """A user's agent as an `ActorCritic`. Its logits get the observation's action mask.
+class UserActorCritic(UserAgent):
+    """Gives a user's agent the interface of `ActorCritic`, and masks its illegal actions' logits.
 
-    It learns in eval mode, as it acts, so that a probability ratio compares like with like.
+    The agent stays in eval mode for learning, as it is when it acts, so that both sides of a
+    probability ratio come from the same function.
     """
 
     def __init__(self, agent: Agent, keys: list[str], action_space: Space[Any]) -> None:
@@ -121,33 +126,33 @@ class OwnActorCritic(OwnAgent):
         return result | ({"value": output["value"].reshape(-1)} if "value" in output else {})
 
     def for_acting(self) -> Self:
-        """The workers play the whole of a user's agent."""
+        """The workers run the user's whole agent, including any critic."""
         return self
 
     def policy_and_values(self, observation: Tensors) -> dict[str, Tensor]:
-        """As for `ActorCritic`."""
+        """The distribution's parameters and the values, for an agent that is not recurrent."""
         return self.stateless_outputs(observation)
 
     def log_prob(self, output: Tensors, actions: Tensors) -> Tensor:
-        """As for `ActorCritic`."""
+        """log π(a|s) of the joint action, one per step."""
         return self.heads.log_prob(output, actions)
 
     def entropy(self, output: Tensors) -> Tensor:
-        """As for `ActorCritic`."""
+        """The entropy of the joint action, one per step."""
         return self.heads.entropy(output)
 
 
-class OwnQAgent(OwnAgent):
-    """A user's agent as a `QAgent`."""
+class UserQAgent(UserAgent):
+    """Gives a user's agent the interface of `QAgent`."""
 
     def __init__(self, agent: Agent, keys: list[str], action_space: Space[Any]) -> None:
         super().__init__(agent, keys)
         self.start, self.n_actions = require_discrete(action_space)
 
     def q(self, observation: Tensors) -> Tensor:
-        """As for `QAgent`."""
+        """The Q-values `[n, A]`, for an agent that is not recurrent."""
         return self.stateless_outputs(observation)["q"]
 
     def action_mask(self, observation: Tensors) -> Tensor | None:
-        """As for `QAgent`."""
+        """The mask `[n, A]` of legal actions, or `None` if the observation has no mask."""
         return mask_of(observation, self.n_actions, self)
