@@ -152,7 +152,10 @@ def epsilon_at(step: int, config: Config) -> Tensor:
 def with_mask(agent: QAgent, steps: DictTensor) -> DictTensor:
     """`steps` `[N]`, plus the next observation's action mask, where `q_target` reads it."""
     legal = agent.action_mask(steps.strip_prefix("_"))
-    return steps if legal is None else steps | {"_action_mask": legal}
+    if legal is None:
+        return steps
+    # When a time limit ends a game, those who are not to move see no legal action. Allow them all.
+    return steps | {"_action_mask": legal.bool() | ~legal.bool().any(1, keepdim=True)}
 
 
 def q_and_target(

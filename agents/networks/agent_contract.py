@@ -4,7 +4,7 @@ A trainer computes its loss from the distribution or the Q-values that the agent
 agent's actions do not come from those, the gradient is wrong, and no later error would show it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from .user_agent import UserActorCritic, UserAgent, UserQAgent
 from .user_encoder import UsedParameters
 
 _N_SAMPLES = 32  # sampled actions per example observation
-Shapes = Mapping[str, list[tuple[int, ...]]]  # for each output, the shapes that a row may have
+Shapes = Mapping[str, Sequence[tuple[int, ...]]]  # for each output, the shapes that a row may have
 
 
 def check_actor_critic(model: UserActorCritic, example: DictTensor, needs_value: bool) -> None:

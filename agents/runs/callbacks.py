@@ -68,6 +68,7 @@ class WaitingBatcher:
 
 
 def _make_callback(part: Any, keywords: dict[str, Any]) -> Callable[..., Any]:
+    callback: Any
     try:
         if inspect.isclass(part):
             callback = part(**keywords)

@@ -1,6 +1,7 @@
 """The two training loops that all algorithms share. An algorithm supplies the learner."""
 
 from pathlib import Path
+from typing import Any
 
 from batchers import EpisodeBatcher, SegmentBatcher, TemporalDictTensor
 
@@ -34,7 +35,7 @@ def train_on_policy(
     with run:
         learner = run.make_learner(learner_class)
         sizes = {"n_timesteps": n_timesteps, "max_pending": max_pending} if n_timesteps else {}
-        kind = SegmentBatcher if n_timesteps else EpisodeBatcher
+        kind: Any = SegmentBatcher if n_timesteps else EpisodeBatcher
         batcher = run.start(learner, kind, n_envs=n_envs, **sizes)
 
         def collect() -> TemporalDictTensor:

@@ -50,8 +50,8 @@ class Task:
         self._formats = {key: (saved or {}).get(key, CHECKPOINT_VERSION) for key in formats}
         self.conventions = conventions_of(saved or {}, config.image_layout)
         self._config, source = config, env_source(config.env)
-        self._encoder = None if config.encoder is None else resolve("encoder", config.encoder)
-        self._agent = None if config.agent is None else resolve("agent", config.agent)
+        self._encoder: Any = None if config.encoder is None else resolve("encoder", config.encoder)
+        self._agent: Any = None if config.agent is None else resolve("agent", config.agent)
         self.has_own_agent = self._agent is not None
         # Unlike ours, the user's networks may read any key of an observation.
         self._has_user_network = bool(self._encoder or self._agent)

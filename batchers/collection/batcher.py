@@ -298,7 +298,7 @@ class Batcher:
             self._reset_on_next_request()
         if problem and any("record" in worker_state for worker_state in saved):
             warnings.warn(
-                f"The batcher goes on with new episodes in place of saved ones: {problem}.",
+                f"The batcher starts new episodes instead of the saved ones: {problem}.",
                 RuntimeWarning,
                 stacklevel=2,
             )

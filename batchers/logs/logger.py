@@ -112,9 +112,10 @@ class Logger:
 
     def close(self) -> None:
         """Flush the remaining values. Safe to call twice."""
+        # If this write fails, a later attempt at exit could add old rows to a resumed run's file.
+        self._finalizer.detach()
         self.update_csv()
         self._closed = True
-        self._finalizer.detach()
 
     def __enter__(self) -> Self:
         return self

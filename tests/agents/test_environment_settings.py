@@ -71,7 +71,7 @@ def test_keyword_arguments_come_back_from_a_file_as_they_were_given(value):
 
 @given(st.lists(VALUES, min_size=20, max_size=20))
 @settings(max_examples=2)
-@pytest.mark.filterwarnings("ignore:The batcher goes on")  # a Counter counts its episodes
+@pytest.mark.filterwarnings("ignore:The batcher starts new")  # a Counter counts its episodes
 def test_keyword_arguments_reach_workers_and_a_resumed_run(values):
     value = ([(0, 1), (1, 0)], {"price": [1, 2], (0, 1): math.nan}, *values)
     with tempfile.TemporaryDirectory() as folder:

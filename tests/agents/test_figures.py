@@ -75,7 +75,7 @@ def for_training(env):
     return env
 
 
-@pytest.mark.filterwarnings("ignore:The batcher goes on")
+@pytest.mark.filterwarnings("ignore:The batcher starts new")
 def test_evaluation_goes_on_after_a_failure_and_ends_the_run_after_several(capsys):
     own = {"steps": 280, "eval_every": 28, "eval_episodes": 1, "train_wrappers": [for_training]}
     FailsInEvaluation.failures_left = 2

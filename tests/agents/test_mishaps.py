@@ -42,7 +42,7 @@ class Spoils(Counter):
         return frame, reward, *rest
 
 
-@pytest.mark.filterwarnings("ignore:The batcher goes on")  # it counts its episodes
+@pytest.mark.filterwarnings("ignore:The batcher starts new")  # it counts its episodes
 @pytest.mark.parametrize(
     ("algorithm", "bad", "message"),
     [

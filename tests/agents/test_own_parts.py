@@ -69,7 +69,7 @@ def test_an_ids_keywords_and_a_time_limit_around_its_wrappers():
     assert load_agent(folder).actor.encoders.size == 6
 
 
-@pytest.mark.filterwarnings("ignore:The batcher goes on")
+@pytest.mark.filterwarnings("ignore:The batcher starts new")
 def test_vector_environments_train_evaluate_and_resume():
     folder = train("ppo", "CartPole-v1", steps=96, vector=True, eval_episodes=2)
     assert score(resume(folder, 200)) > 7

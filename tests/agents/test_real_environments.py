@@ -95,7 +95,7 @@ def test_minigrids_mission_is_refused_with_the_wrapper_that_removes_it():
         ("minigrid", "MiniGrid-DoorKey-5x5-v0", (7, 7, 3)),
     ],
 )
-@pytest.mark.filterwarnings("ignore:The batcher goes on")  # MinAtar has a generator of its own
+@pytest.mark.filterwarnings("ignore:The batcher starts new")  # MinAtar has a generator of its own
 def test_a_familys_stock_id_trains_resumes_and_is_filmed(tmp_path, package, env, shape):
     pytest.importorskip(package)
     flags = "--n-envs 2 --n-timesteps 8 --n-workers 0 --eval-episodes 1 --max-episode-steps 20"

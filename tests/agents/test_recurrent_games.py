@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from batchers import SegmentBatcher
+from batchers import SegmentBatcher, read_runs
 from batchers.agents import dqn, resume
 from batchers.agents.runs import Task
 from tests.agents.probes import config, train
@@ -88,3 +88,9 @@ def test_a_stored_run_whose_buffer_had_overflowed_goes_on_for_more_steps(tmp_pat
     assert before["added"] > n and len(after["items"]["lengths"]) > n
     oldest_first = torch.roll(before["items"]["steps/frame"], -before["added"] % n, 0)
     assert after["items"]["steps/frame"][:n].equal(oldest_first)
+
+
+def test_a_time_limit_may_end_a_game_while_a_player_has_no_legal_action():
+    pytest.importorskip("pettingzoo")
+    folder = train("dqn", "pettingzoo.classic.tictactoe_v3:env", steps=200, max_episode_steps=4)
+    assert read_runs(folder).query("name == 'train/value_loss'")["value"].notna().sum() > 0

@@ -60,7 +60,7 @@ TAXI = "Taxi-v4"
 PIXELS = {"wrappers": ["minigrid.wrappers:ImgObsWrapper"], "max_episode_steps": 30}
 
 
-@pytest.mark.filterwarnings("error:The batcher goes on")
+@pytest.mark.filterwarnings("error:The batcher starts new")
 @pytest.mark.parametrize(
     ("algorithm", "needs", "env", "settings"),
     [

@@ -10,7 +10,7 @@ from tests.helpers import posix, script
 
 pytestmark = [
     pytest.mark.usefixtures("elsewhere"),
-    pytest.mark.filterwarnings("error:The batcher goes on"),
+    pytest.mark.filterwarnings("error:The batcher starts new"),
 ]
 
 

@@ -21,8 +21,8 @@ from batchers.worker import history
 from tests.collection.test_state import resumed_and_uninterrupted, save_and_load
 from tests.helpers import ROOT, Counter, Does, counter, linux
 
-pytestmark = pytest.mark.filterwarnings("error:The batcher goes on")
-NEW_EPISODES = "goes on with new episodes"
+pytestmark = pytest.mark.filterwarnings("error:The batcher starts new")
+NEW_EPISODES = "starts new episodes"
 
 
 class Unsaved(gym.Wrapper):

@@ -375,7 +375,7 @@ def test_a_classic_game_respects_its_mask_and_the_loser_gets_its_reward(name):
     assert (scores.sum(1) == 0).all() and {-1, 1} <= set(scores[:, 0].tolist())
 
 
-@pytest.mark.filterwarnings("error:The batcher goes on")
+@pytest.mark.filterwarnings("error:The batcher starts new")
 @pytest.mark.parametrize(
     ("algorithm", "env", "arguments"),
     [

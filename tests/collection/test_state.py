@@ -14,7 +14,7 @@ from batchers.distributions import Categorical
 from batchers.worker import history
 from tests.helpers import ROOT, Counter, Counting, Does, Recurrent, counter
 
-pytestmark = pytest.mark.filterwarnings("error:The batcher goes on")
+pytestmark = pytest.mark.filterwarnings("error:The batcher starts new")
 TAXI = "Taxi-v4"
 
 
