@@ -55,7 +55,7 @@ class Config(TrainingConfig):
     steps: int = 20_000
     """The number of environment steps to train for. The last batch may exceed it."""
     eval_every: int = 2_000
-    """Steps between evaluations and checkpoints. No evaluation starts while one is running."""
+    """Steps between evaluations and checkpoints. An evaluation is skipped if one is running."""
     n_envs: int = 4
     """The number of parallel environments."""
     n_timesteps: int = 16

@@ -86,7 +86,9 @@ def losses(agent: ActorCritic, batch: TemporalDictTensor, config: Config) -> dic
     """The three unweighted terms of the loss, and the critic's explained variance."""
     out, mask = replay(agent, batch, bootstrap=True), batch.mask()
     log_prob = agent.log_prob(out, batch)
-    log_ratio = log_prob - agent.log_prob(batch, batch)  # the batch holds the parameters of μ
+    log_ratio = log_prob - agent.log_prob(
+        output=batch, actions=batch
+    )  # the batch holds the parameters of μ
     target, advantage = vtrace(
         batch, out["value"], out["_value"], log_ratio, config.gamma, rho_bar=config.rho_bar,
         c_bar=config.c_bar, reward=config.reward_scale * config.rewards(batch),

@@ -4,7 +4,7 @@ It takes several epochs of minibatch gradient steps on each rollout. With r = π
 
     L = -mean(min(r A, clip(r, 1 - ε, 1 + ε) A)) + vf_coef mean((V(s) - y)²) - ent_coef mean(H(π))
 
-The advantage A and the critic's target y come from GAE, once per batch, with the old weights.
+The advantage A and the critic's target y come from GAE, once per batch, before its first epoch.
 """
 
 from collections.abc import Mapping
@@ -79,7 +79,7 @@ class Config(TrainingConfig):
     max_grad_norm: float = 0.5
     """Gradient clipping: a gradient whose norm exceeds this is scaled down to it."""
     normalize_advantage: bool = True
-    """Normalise the advantages of each batch to mean 0 and standard deviation 1."""
+    """Normalise advantages to mean 0 and standard deviation 1, over the whole rollout."""
     normalize_reward: bool = True
     """Divide rewards by the running standard deviation of the return. Logs keep raw rewards."""
     hidden_size: int = 64
@@ -113,6 +113,7 @@ def with_targets(
     For a recurrent agent, each row remains a sequence with its stored hidden state. Otherwise the
     batch is flattened to one step per row.
     """
+    # `replay` runs the agent over the batch again. "_value" is V(s'), at each step's successor.
     out = replay(agent, batch, bootstrap=True)
     advantage = gae(
         batch, out["value"], out["_value"], config.gamma, config.gae_lambda, reward=reward
@@ -122,7 +123,7 @@ def with_targets(
         advantage = standardized(advantage, batch.mask())
     # π_old is the behaviour policy, whose distribution parameters are stored in the batch. If
     # collection overlaps with learning, the agent's current policy is already newer than that.
-    old_log_prob = agent.log_prob(batch, batch)
+    old_log_prob = agent.log_prob(output=batch, actions=batch)
     if task is not None:  # each minibatch copies its rows, so drop the keys that nothing reads
         batch = task.observed(batch, "action")
     batch |= {"old_value": out["value"]}
@@ -170,6 +171,8 @@ class Learner(BaseLearner):
 
     def __init__(self, config: Config, task: Task) -> None:
         self.config, self.task = config, task
+        # `agent` is saved, the losses call `actor_critic`, and the workers play `actor`. All three
+        # share their weights.
         self.agent, self.actor_critic = build_actor_critic(config, task)
         self.actor = self.actor_critic.for_acting()
         self.optimizer = adam(self.agent, config.learning_rate)
@@ -179,7 +182,7 @@ class Learner(BaseLearner):
         """Take several epochs of minibatch steps on the latest batch."""
         config, agent, batch = self.config, self.actor_critic, self.batch.to(self.config.device)
         remaining = config.fraction_remaining(step - n_new)
-        reward = config.rewards(batch)
+        reward = config.rewards(batch)  # the environment's, or their signs with clip_reward
         if config.normalize_reward:
             observe_rewards(self.rewards, batch | {"_reward": reward})
             reward = self.rewards(reward)
@@ -200,8 +203,10 @@ class Learner(BaseLearner):
                 loss = loss + config.ent_coef * terms["entropy_loss"]
             gradient_step(self.optimizer, loss, config.max_grad_norm)
 
-        with torch.random.fork_rng(devices=[]):  # logging must not consume random numbers
+        # The agent's forward pass may sample an action, and logging must not change later draws.
+        with torch.random.fork_rng(devices=[]):
             terms = diagnostics(agent, data, clip_range)
+        # The observation statistics change last, so that the ratio starts at 1 in the first epoch.
         agent.observe(batch)
         return {**terms, "learning_rate": learning_rate, "clip_range": clip_range}
 

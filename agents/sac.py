@@ -1,13 +1,13 @@
-"""Soft actor-critic (Haarnoja et al., 2018), with a learned temperature w, on n-step transitions.
+"""Soft actor-critic (Haarnoja et al., 2018), with a learned temperature, on n-step transitions.
 
-    y = R + Γ (min Q_target(s', a') - w log π(a'|s'))      with a' sampled from π
+    y = R + Γ (min Q_target(s', a') - alpha log π(a'|s'))   with a' sampled from π
     L_Q = (mean((Q1(s, a) - y)²) + mean((Q2(s, a) - y)²)) / 2
-    L_π = mean(w log π(a|s) - min Q(s, a))                 with a reparameterised sample a from π
-    L_w = -log w mean(log π(a|s) + target_entropy)
+    L_π = mean(alpha log π(a|s) - min Q(s, a))              with a reparameterised sample a from π
+    L_alpha = -log(alpha) mean(log π(a|s) + target_entropy)
 
-R is the discounted sum of n rewards, and Γ is gamma^n, or 0 after a termination. The entropy bonus
-of the intermediate steps is omitted. As in `ddpg`, the workers collect the next batch while the
-learner trains, and the result does not depend on which of them is faster.
+The temperature is alpha. R is the discounted sum of n rewards, and Γ is gamma^n, or 0 after a
+termination. The entropy bonus of the intermediate steps is omitted. The workers collect the next
+batch while the learner trains, and the result does not depend on which of them is faster.
 """
 
 import math
@@ -54,7 +54,7 @@ class Config(TrainingConfig):
     steps: int = 100_000
     """The number of environment steps to train for. The last batch may exceed it."""
     eval_every: int = 5_000
-    """Steps between evaluations and checkpoints. No evaluation starts while one is running."""
+    """Steps between evaluations and checkpoints. An evaluation is skipped if one is running."""
     n_envs: int = 4
     """The number of parallel environments."""
     n_timesteps: int = 16
@@ -125,7 +125,8 @@ class Learner(BaseLearner):
         config, agent, critic = self.config, self.agent, self.critic
         action, log_prob = agent.policy(sample).rsample_with_log_prob()
         entropy, target_entropy = -log_prob.detach().mean(), config.target_entropy
-        excess = entropy - (-agent.scale.size if target_entropy is None else target_entropy)
+        action_size = action.shape[1]
+        excess = entropy - (-action_size if target_entropy is None else target_entropy)
         temperature = self.log_temperature[0].detach().exp()
         gradient_step(self.temperature_optimizer, self.log_temperature[0] * excess)
 

@@ -26,7 +26,7 @@ TASKS = {"CartPole": tasks.CARTPOLE, "5-step segments": tasks.SHORT, "GRU agent"
 def unchecked():
     with (
         mock.patch.object(compiled_policy, "CHECK_EVERY", 2**62),
-        mock.patch.object(compiled_policy.CompiledPolicy, "_follow_agent", lambda self: None),
+        mock.patch.object(compiled_policy.CompiledPolicy, "_sync_with_agent", lambda self: None),
     ):
         yield
 

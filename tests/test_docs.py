@@ -84,7 +84,7 @@ def test_a_recipe_is_short_and_learns(recipe, tmp_path):
     out = run_commands(recipe, tmp_path)
     assert all(len(file.read_text().splitlines()) < 40 for file in tmp_path.glob("[!s]*.py"))
     mean_return, success = re.findall(r"episodes: return (\S+)(?:.*success (\d+)%)?", out)[-1]
-    # A random policy scores below 0 with the mountain car, and about -1,300 with the heavier pendulum.
+    # An untrained policy scores 0 at best with the mountain car, and -1,300 with the pendulum.
     least = {"Your own learner": 80, "Starting from another run": -600}.get(
         recipe.partition("\n")[0]
     )

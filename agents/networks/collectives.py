@@ -28,7 +28,7 @@ def distributed_mode(active: bool = True) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def loss_over(n_steps: int) -> Iterator[None]:
+def gradient_weight(n_steps: int) -> Iterator[None]:
     """Declare that this rank's losses are means over `n_steps`, which weights its gradients."""
     token = _loss_steps.set(n_steps)
     try:
@@ -65,7 +65,7 @@ def all_gather_cat(rows: Tensor) -> Tensor:
 def average_gradients(weights: Sequence[Tensor], n_steps: int | None) -> None:
     """Turn the gradient of a mean over this rank's `n_steps` into that of a mean over all ranks.
 
-    `n_steps` defaults to the count of the enclosing `loss_over` block. If that count is 0, it
+    `n_steps` defaults to the count of the enclosing `gradient_weight` block. If that count is 0, it
     overrides `n_steps`, and this rank's gradient gets no weight.
     """
     if n_steps is None or not _loss_steps.get():

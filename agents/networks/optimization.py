@@ -11,7 +11,14 @@ from batchers import DictTensor, TemporalDictTensor
 from batchers.losses import masked_normalize
 from batchers.normalization import RewardNormalizer
 
-from .collectives import all_gather, all_gather_cat, average_gradients, loss_over, n_ranks, rank
+from .collectives import (
+    all_gather,
+    all_gather_cat,
+    average_gradients,
+    gradient_weight,
+    n_ranks,
+    rank,
+)
 
 Rows = TypeVar("Rows", bound=DictTensor)
 
@@ -61,7 +68,7 @@ def minibatches(data: Rows, n_rows: int, n_epochs: int) -> Iterator[Rows]:
                 yield data[rows]
                 continue
             minibatch = data[rows[(rows >= first) & (rows < first + data.n_elems())] - first]
-            with loss_over(n_real_steps(minibatch)):
+            with gradient_weight(n_real_steps(minibatch)):
                 yield minibatch if minibatch.n_elems() else data[:1]
 
 

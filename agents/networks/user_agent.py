@@ -28,20 +28,20 @@ class UserAgent(Agent):
 
     Attributes:
         unregistered: the trainable weights that the agent uses, but that are not among its
-            `parameters`.
+            `parameters`. `agent_contract.py` finds them, and a run then refuses the agent.
     """
 
-    true: Tensor
+    true: Tensor  # a constant, which as a buffer follows the module to its device
 
     def __init__(self, agent: Agent, keys: list[str]) -> None:
         super().__init__()
         self.agent, self.keys, self.modes = agent, keys, LayerModes(agent)
         self.unregistered: list[Any] = []
         self.register_buffer("true", torch.ones(1, dtype=torch.bool), persistent=False)
-        # As in `replay`, `forward_sequence` is used only if no subclass has overridden `forward`.
+        # An inherited `forward_sequence` no longer matches a `forward` that a subclass overrides.
         kinds = (vars(kind) for kind in type(agent).__mro__)
-        latest = next(names for names in kinds if names.keys() & {"forward", "forward_sequence"})
-        self._has_sequence = "forward_sequence" in latest
+        most_derived = next(each for each in kinds if each.keys() & {"forward", "forward_sequence"})
+        self._has_sequence = "forward_sequence" in most_derived
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode
@@ -54,7 +54,8 @@ class UserAgent(Agent):
     def forward(
         self, state: DictTensor, observation: Tensors, agent_info: Tensors
     ) -> tuple[dict[str, Tensor], Tensors]:
-        agent_info = self.completed(agent_info, observation["reward"].shape[0])
+        n = observation["reward"].shape[0]  # every observation holds the previous step's reward
+        agent_info = self.completed(agent_info, n)
         output, next_state = self.agent(state, self._visible(observation), agent_info)
         return self.interpreted(output, observation), next_state
 
@@ -89,7 +90,8 @@ class UserAgent(Agent):
 
     def interpreted(self, output: Tensors, observation: Tensors) -> dict[str, Tensor]:
         """Convert the agent's `output` `[n, ...]` to the form that a ready-made agent returns."""
-        # A `log_std` may be one vector for all rows, which a batcher could not store.
+        # A `log_std` may be one vector for all rows, which a batcher could not store. Only training
+        # needs it, and there `UserActorCritic` expands it.
         return {key: values for key, values in output.items() if not key.startswith("log_std")}
 
     def completed(self, agent_info: Tensors, n: int) -> DictTensor:
@@ -103,7 +105,10 @@ class UserAgent(Agent):
         return self(DictTensor({}), observation, {})[0]
 
     def _visible(self, observation: Tensors) -> DictTensor:
-        """Copies of the keys that the agent may read. A learner's batch also holds the future."""
+        """The keys that the agent may read, as copies that it may edit in place.
+
+        A learner's batch also holds next observations and targets, which must stay hidden.
+        """
         return DictTensor({key: observation[key].clone() for key in self.keys})
 
 
@@ -117,7 +122,7 @@ class UserActorCritic(UserAgent):
     def __init__(self, agent: Agent, keys: list[str], action_space: Space[Any]) -> None:
         super().__init__(agent, keys)
         self.heads, self.modes.on_policy = Heads(action_space, n_features=None), True
-        self.train()
+        self.train()  # with `on_policy` set, this puts the user's agent into eval mode
 
     def interpreted(self, output: Tensors, observation: Tensors) -> dict[str, Tensor]:
         result = dict(output)

@@ -5,7 +5,7 @@ from typing import Any
 
 from batchers import EpisodeBatcher, SegmentBatcher, TemporalDictTensor
 
-from ..networks.collectives import all_gather, loss_over
+from ..networks.collectives import all_gather, gradient_weight
 from .learner import BaseLearner
 from .run import Run
 
@@ -46,14 +46,15 @@ def train_on_policy(
 
         while run.remaining:
             batch = collect()
-            while not batch.n_elems():  # in a game, no move's outcome may be known yet
+            # In a turn-based game, a batch has no rows while every move still awaits its outcome.
+            while not batch.n_elems():
                 batch = collect()
             local_steps = int(batch.lengths.sum())
             n_new = sum(all_gather(local_steps))  # summed over all ranks
-            with loss_over(local_steps):
+            with gradient_weight(local_steps):
                 learner.store(batch)
                 metrics = learner.update(run.step + n_new, n_new)
-            batcher.update(learner.actor.state_dict())
+            batcher.update(learner.actor.state_dict())  # sends the weights to the workers
             run.record(batch, **metrics)
     return run.folder
 
@@ -80,14 +81,14 @@ def train_off_policy(
         learner = run.make_learner(learner_class)
         batcher = run.start(learner, SegmentBatcher, n_envs=n_envs, n_timesteps=n_timesteps)
         while run.remaining:
-            batcher.execute(learner.agent_info(run.step))
-            if overlap:
+            batcher.execute(learner.agent_info(run.step))  # returns at once; `get` waits
+            if overlap:  # `run.n_new` is the size of the previous batch
                 metrics = {**learner.update(run.step, run.n_new), "policy_lag": 1}
             batch = run.check(batcher.get())
             learner.store(batch)
             if not overlap:
                 n_new = int(batch.lengths.sum())
                 metrics = {**learner.update(run.step + n_new, n_new)}
-            batcher.update(learner.actor.state_dict())
+            batcher.update(learner.actor.state_dict())  # sends the weights to the workers
             run.record(batch, **metrics)
     return run.folder

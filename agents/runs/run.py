@@ -42,8 +42,8 @@ _LOG_POINTS = 500  # how many times a run logs its training metrics, at most
 class Run:
     """Manages one training run. Pass it to `train_on_policy` or `train_off_policy`.
 
-    To write your own loop, enter it as a context manager, build a learner and call `start`. Then
-    call `check` and `record` in each iteration.
+    To write your own loop, enter it as a context manager, and call `make_learner` and `start`. In
+    each iteration, `check` the batch, learn, send the weights to the batcher, and call `record`.
 
     Inside the block, the global random number generators are seeded. Nothing is written before
     `start`, and evaluation cannot change what training does. Under `torchrun` every rank has a
@@ -74,7 +74,7 @@ class Run:
             raise ValueError("resume is true, but logdir is None. Set logdir to the run's folder.")
         if not resume:
             require_within_limits(config)
-        # These are the globals of the module whose `train` made this run.
+        # The module that made this run may be a user's copy of an algorithm, which names the run.
         self._loop_globals = inspect.stack(0)[1].frame.f_globals
         self.step = self.n_new = 0
         self._config, self._resume, self._reporters = config, resume, (progress, on_log)
@@ -97,6 +97,7 @@ class Run:
                 self._restored = last_checkpoint(self._folder, self._config)
             source = None if self._restored else self._config.init_from
             self._initial = read_initial(source) if source else {}
+            # Networks from `init_from` must be built with the encoders of their own release.
             inherited = {k: v for k, v in self._initial.items() if k in ("agent", "encoder_format")}
             self.task = Task(self._config, self._restored or inherited)
             if difference := self.task.difference(self._restored):
@@ -135,7 +136,7 @@ class Run:
         named = self._config.callbacks
         callbacks = [(resolve("callbacks", part), keywords) for part, keywords in named]
         self._callbacks = Callbacks(callbacks)
-        if self.task.conventions.refuses_misleading_parts:
+        if self.task.conventions.refuses_misleading_parts:  # false for runs of older releases
             self._state.require_saveable()
         self._identify(learner, [part for part, _ in callbacks])
         if self._config.video_every:
@@ -149,7 +150,8 @@ class Run:
         # Broadcast rank 0's state, in case an unseeded generator initialised a network.
         if not saved and n_ranks() > 1:
             self._state.load_state_dict(all_gather(storable(self._state.state_dict()))[0])
-        settings = self._batcher_settings(f"training {rank()}" if rank() else "training") | settings
+        seed_label = f"training {rank()}" if rank() else "training"
+        settings = self._batcher_settings(seed_label) | settings
         if "n_envs" in settings:
             settings["n_envs"] = len(range(rank(), settings["n_envs"], n_ranks()))
         env = self.task.env(training=True)
@@ -197,6 +199,7 @@ class Run:
         """
         self.n_new = sum(all_gather(int(batch.lengths.sum())))
         self.step += self.n_new
+        # The lag leaves out the update that was just sent, which has learned from this batch.
         lag = self._batcher.policy_version - 1 - batch.info["policy_version"].double().mean()
         lag /= 2 if self._callbacks else 1  # `_run_callbacks` sends the weights a second time
         self._metrics.add(batch, ({"policy_lag": lag} if batch.n_elems() else {}) | metrics)
@@ -204,20 +207,24 @@ class Run:
         is_due = self.step - self._metrics.logged >= self._config.steps / _LOG_POINTS
         row, monitor = self._metrics.row(self.step) if is_due else None, self._monitor
 
-        # Several ranks can save only once all of them know that the run is stopping.
+        # From here to the next iteration, an interrupt can save a consistent checkpoint. With
+        # several ranks, it must wait until all of them know that the run is stopping.
         self._can_save = n_ranks() == 1
         if monitor:
             monitor.after_iteration(self.step, row, self._metrics)
-        flags = asked_to_end or (monitor and monitor.ended), monitor and monitor.saver.may_save()
-        ended, may_save, signals = zip(*all_gather((*flags, self._signals.received)), strict=True)
+        wants_to_end = asked_to_end or bool(monitor and monitor.ended)
+        is_pause_over = bool(monitor and monitor.saver.may_save())
+        votes = all_gather((wants_to_end, is_pause_over, self._signals.received))
+        ended, may_save, signals = zip(*votes, strict=True)
         self._ended = any(ended)
-        if self.step - self._saved_step >= self._config.eval_every:
+        if self.step - self._last_checkpoint_due >= self._config.eval_every:
             self._checkpoint(save=any(may_save))
         if any(signals):
             self._can_save, self._signals.received = True, next(filter(None, signals))
             self._signals.check()
+        self._can_save = False
         with released_rng():
-            self._can_save = False
+            pass  # a run in another thread can now take its turn with the global generators
 
     def __exit__(self, error: type[BaseException] | None, *details: Any) -> None:
         monitor = self._monitor
@@ -306,7 +313,7 @@ class Run:
 
     def _checkpoint(self, save: bool = True) -> None:
         """Write `last.pt` if `save` is true, and start an evaluation of the current weights."""
-        self._saved_step = self.step
+        self._last_checkpoint_due = self.step
         if save:
             self._save_last()
         if self._monitor:

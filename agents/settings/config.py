@@ -104,7 +104,7 @@ class TrainingConfig:
     action_mask: bool = False
     """Choose only among the actions that the environment's info["action_mask"] allows."""
     eval_every: int = 20_000
-    """Steps between evaluations and checkpoints. No evaluation starts while one is running."""
+    """Steps between evaluations and checkpoints. An evaluation is skipped if one is running."""
     eval_episodes: int = 16
     """Greedy episodes per evaluation. 0 turns evaluation off."""
     video_every: int | None = None

@@ -39,13 +39,13 @@ PATIENCE = 60.0  # seconds after which a wait without a timeout gives a warning
 
 @dataclass
 class Job:
-    """One call of `execute`. `rows`, `requests`, `replies` and `paused` are keyed by worker."""
+    """One call of a batcher's `execute`. All dicts but `info` are keyed by worker."""
 
     rows: dict[int, Array]  # which rows of the batch each worker plays
     requests: dict[int, Request]
     info: Arrays  # the part of the batch's `info` that is known in advance
     replies: dict[int, Reply] = field(default_factory=dict)
-    paused: dict[int, Example] = field(default_factory=dict)  # the workers that wait for a graph
+    paused: dict[int, Example] = field(default_factory=dict)  # waiting for a compiled policy
 
     def awaited(self) -> list[int]:
         """The workers that have not answered yet."""
@@ -65,8 +65,8 @@ class Dispatcher:
         self._latest = 0  # the weight memory that the last `update` wrote
         self._memories: dict[int, WeightMemory] = {}
         self.running: dict[int, list[int]] = {}  # each worker's unfinished rows, as last reported
-        # A replacement worker is given these two: the pickled arguments of the last `set_attr` of
-        # each name, and the state of the environments as last saved or loaded. Both are per worker.
+        # A replacement worker needs the pickled arguments of the last `set_attr` of each name, and
+        # the state of the environments as last saved or loaded. Both are kept per worker.
         self.attributes: dict[str, list[bytes]] = {}
         self.environments: list[dict[str, Any]] = []
         # Replacement workers that have not been sent `running` yet.
@@ -111,6 +111,7 @@ class Dispatcher:
     def update(self, state_dict: Mapping[str, Tensor]) -> None:
         """Copy the weights into memory that no pending request reads, and make it the latest."""
         layout = self._setups[0].weight_layout
+        # The latest weights stay intact too, in case this write fails or is interrupted.
         taken = {self._latest, *(r.weights for job in self.pending for r in job.requests.values())}
         free = min(set(range(len(self.backend.weights))) - taken)
         if free not in self._memories:
@@ -215,7 +216,7 @@ class Dispatcher:
         return [job for job in self.pending if worker in job.requests and worker not in job.replies]
 
     def _send_graphs(self, job: Job) -> None:
-        """Send the paused workers their graphs, along with every request that they deferred."""
+        """Send the paused workers their graphs, and resend the requests that they have dropped."""
         for worker, example in list(job.paused.items()):
             graph = self._compiler.graph_for(example)
             del job.paused[worker]

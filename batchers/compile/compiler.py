@@ -1,4 +1,4 @@
-"""Exports the graphs that the workers ask for, and checks each against the eager agent."""
+"""Exports the ONNX graphs that the workers ask for, and checks each against the eager agent."""
 
 import threading
 
@@ -43,6 +43,7 @@ class Compiler:
     def _compile(self, example: Example) -> Graph:
         step = Step(copy_agent(self._agent))
         inputs = with_rows(example.inputs, self.n_rows)
+        # This also returns the Python values that `forward` reads, which a graph holds fixed.
         captured = refuse_side_effects(
             step.agent,
             lambda: _first_step(step, inputs),
@@ -52,17 +53,18 @@ class Compiler:
         self._draws = step.draws(inputs)
         inputs |= self._noise(self.n_rows)
 
+        # The graph takes any number of rows if it can be traced so, and else exactly `fixed_rows`.
         try:
-            program, n_rows = translation.trace(step, inputs, max_rows=self.n_rows), None
+            program, fixed_rows = translation.trace(step, inputs, max_rows=self.n_rows), None
         except NotCompilable:  # some code, such as len(tensor), makes the batch size a constant
-            program, n_rows = translation.trace(step, inputs, max_rows=None), self.n_rows
+            program, fixed_rows = translation.trace(step, inputs, max_rows=None), self.n_rows
         outputs = list(step(inputs))
         model = translation.translate(program, list(inputs), outputs)
         tensors = (
             *step.named_parameters(remove_duplicate=False),
             *step.named_buffers(remove_duplicate=False),
         )
-        used, weights, constants = translation.take_out_weights(
+        used_inputs, weights, conv_weights = translation.take_out_weights(
             model, {name for name, _ in tensors}
         )
         # A value that `forward` recomputes at every step, as weight_norm does, is not a constant of
@@ -74,8 +76,8 @@ class Compiler:
             if checksums.get(path) == checksum and values[path] is now[path]
         }
         graph = Graph(
-            example.signature, translation.as_bytes(model), tuple(used), tuple(outputs),
-            self._draws, tuple(weights), tuple(constants), n_rows, captured_constants,
+            example.signature, translation.as_bytes(model), tuple(used_inputs), tuple(outputs),
+            self._draws, tuple(weights), tuple(conv_weights), fixed_rows, captured_constants,
         )  # fmt: skip
         session = Session(graph, n_threads=1)
         # Compare on the example as it is, then with perturbed weights and inputs, and on fewer
@@ -92,12 +94,12 @@ class Compiler:
         return graph
 
     def _trial(self, example: Groups, n: int, perturb: bool) -> tuple[Agent, Tensors] | None:
-        """An agent and n rows of inputs to compare on; `None` if it rejects perturbed values."""
+        """An agent and n rows of inputs to compare on, or `None` if the agent raises on them."""
         agent, inputs = copy_agent(self._agent), with_rows(example, n)
         if not perturb:
             return agent, inputs | self._noise(n)
         try:
-            # Copy in place. The effects of a custom `load_state_dict` are checked in the workers.
+            # This avoids `load_state_dict`, since the workers check what a custom one does.
             weights = agent.state_dict()
             for name, tensor in nudged(weights, self._generator).items():
                 weights[name].copy_(tensor)
@@ -108,6 +110,7 @@ class Compiler:
         return agent, inputs
 
     def _step_on_other_inputs(self, step: Step, inputs: Tensors) -> None:
+        """A step on perturbed inputs, if the agent takes them, so that a stored input changes."""
         try:
             step(nudged(inputs, self._generator))
         except Exception:

@@ -12,8 +12,10 @@ def to_onnx(agent: Agent, observation: Mapping[str, Tensor]) -> bytes:
 
     The model's inputs are the keys of `observation` that the agent reads, and `state/*`, which
     starts as zeros. Its outputs are the agent's, and `next_state/*`. A part of the state on which
-    no output depends is left out. `agent_info` is empty. What    `compile=True` refuses is refused here too, and so is a result that is random. The model is
-    played against the agent on the rows of `observation`, and a difference is refused too.
+    no output depends is left out. `agent_info` is empty.
+
+    Whatever `compile=True` refuses is refused here too, and so is a random result. The model is
+    compared with the agent on the rows of `observation`, and a difference raises an error.
 
     Args:
         agent: is copied.

@@ -1,6 +1,9 @@
 """An agent's values outside its `state_dict`: numbers, flags, arrays and unregistered tensors.
 
-`ChangeTracker` finds what the caller has changed, and `ChangeLoader` applies it in a worker.
+`ChangeTracker` finds what the caller has changed, and `ChangeLoader` applies it in a worker. The
+*caller* is the user's program, which owns the batcher. A snapshot of the agent has a `Part` at each
+path. Its `value` is the live object, its `form` is the type and shape, and its `content` is
+comparable data, or `None` for a value that cannot be sent.
 """
 
 import contextlib
@@ -30,19 +33,21 @@ class ChangeTracker:
 
     The agent's own `forward` also changes it when the learner calls it: it may count steps, fill a
     cache or keep its last output. Each worker's copy does the same for itself, so such a change is
-    never an error. A change is attributed to `forward` if it happened during `replay`, or if the
-    bytecode of `forward` writes that name.
+    an error only where a compiled graph would miss it.
+
+    A change is attributed to `forward` if it happened during `replay`, or if the bytecode of
+    `forward` writes a name on its path.
 
     Attributes:
-        views: the tensors that are views of a weight, by path. A worker recreates them.
+        views: tensors such as `self.w_t = self.w.T`, by path. A worker recreates them.
         usage: the names that the agent's `forward` reads and writes.
     """
 
     def __init__(self, agent: nn.Module, compiled: bool) -> None:
         self._agent, self._compiled = agent, compiled
-        self._scratch: set[Path] = set()  # paths where `forward` keeps values of varying shape
+        self._scratch: set[Path] = set()  # paths at which `forward` has changed a type or shape
         self._sent = self._latest = self._take_snapshot(agent)
-        # The values that `replay` has changed since `_sent` was taken, as it left them.
+        # The values that `replay` has changed since `_sent` was taken.
         self._replayed: dict[Path, Part | None] = {}
         self._changes: dict[Path, Change] = {}
         self._encoded, self._count = torch.zeros(0, dtype=torch.uint8), 0
@@ -79,19 +84,21 @@ class ChangeTracker:
             from_forward = replayed or not self.usage.written.isdisjoint(path)
             if new is None and get(now.root, path) is not MISSING:
                 continue  # it is now of a type that snapshots ignore, such as an optimizer
-            if (
-                new
-                and new.content is not None
-                and (path in scratch or (old and old.form == new.form))
-            ):
+            keeps_form = path in scratch or (old and new and old.form == new.form)
+            if new and new.content is not None and keeps_form:  # so the value can be sent
                 computed = isinstance(new.value, Tensor) and not new.value.is_leaf
                 if self._compiled and from_forward and new.value is not None:
-                    unread = self.usage.read.isdisjoint(path)
-                    if computed or unread or path in scratch or (old and old.value is None):
-                        continue  # a stored result or a cache, which the graph computes for itself
+                    # A graph needs neither an output that `forward` merely stores, nor a cache,
+                    # which it computes for itself. A cache that was reset to None still counts.
+                    is_stored_output = computed or self.usage.read.isdisjoint(path)
+                    is_cache = path in scratch or (old and old.value is None)
+                    if is_stored_output or is_cache:
+                        continue
                 if self._compiled:
                     self._require_graph_input(path)
-                to_send[path] = new.value, replayed or (from_forward and computed)
+                # A matching name alone is no proof: the caller may set what `forward` also writes.
+                surely_by_forward = replayed or (from_forward and computed)
+                to_send[path] = new.value, surely_by_forward
             elif from_forward or path in scratch:
                 scratch.add(path)
             else:
@@ -117,7 +124,7 @@ class ChangeTracker:
             after = self._current_snapshot(before.root)
             for path in after.changes_since(before) if after is not before else ():
                 known = self._replayed.get(path, self._sent.parts.get(path))
-                # Otherwise the caller changed it first.
+                # A value that the caller had already changed stays attributed to the caller.
                 if same_part(known, before.parts.get(path)):
                     self._replayed[path] = after.parts.get(path)
 

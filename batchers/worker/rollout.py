@@ -1,4 +1,11 @@
-"""The step loop. Both batchers and every back end play their steps here."""
+"""The step loop. Both batchers and every back end play their steps here.
+
+A *request* asks for some *rows* of a batch, each a segment or a whole episode, and has one seed per
+row. The *simulator* steps all of this worker's environments. The *record* holds the arrays of the
+current step, and the *slot* is the shared buffer to which each step is appended. The *streams* are
+one random number generator per environment. The *history* keeps the actions of the running
+episodes, so that a resumed run can replay them.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -46,11 +53,12 @@ class Rollout:
                 policy.act(record)  # reads the observation, writes the outputs
                 simulator.step(record)  # reads the action, writes what it produced
                 slot.append(record)
-                if options.waiting:
+                if options.waiting:  # some episodes began with an earlier request's env_info
                     options.track_episode_ends(record, slot)
                 schedule.advance(record)  # resets the environments whose episode has ended
 
-        # Only segments leave episodes running, and a vector environment's cannot be restored.
+        # Only segments leave episodes running. A vector environment cannot pause some of its
+        # sub-environments, so its episodes could not be replayed one by one.
         if request.n_timesteps and simulator.can_pause:
             self.history.add(slot.steps(), request.n_timesteps, record)
         return Reply(
@@ -74,7 +82,10 @@ class Rollout:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> str | None:
-        """Resume from `state`. If the episodes cannot be restored, return the reason."""
+        """Resume from `state`, to which the worker has added the state of the "environments".
+
+        If the episodes cannot be restored, this returns the reason.
+        """
         record, problem, environments = self.record, None, state["environments"]
         self.streams.load_state_dict(state["streams"])
         record.clear([])

@@ -23,14 +23,15 @@ class Schedule:
 
     Each environment in the record plays one row of the request. When its episode ends, it starts
     another in the same row (`autoreset`), or takes the next row that is waiting, or is removed from
-    the record. So the agent never sees an environment that has finished.
+    the record. So the agent never acts on an episode's final observation.
 
     A vector environment can only step all of its sub-environments together. Those that would be
-    removed therefore stay in the record, marked as unused: the agent keeps acting in them, but
-    their steps are not stored.
+    removed are therefore reset and stay in the record, marked as unused: the agent keeps acting in
+    them, but their steps are not stored.
 
     Attributes:
-        lockstep: whether every row of the request has taken every step so far.
+        lockstep: whether every row of the request has taken every step so far. If so, the batch is
+            a plain transpose of the stored steps.
         can_continue: whether the next request can continue the running episodes. It is false before
             the first request and while one is being played.
     """
@@ -46,8 +47,8 @@ class Schedule:
 
     def begin(self, request: Request, record: Record, cancelled: Callable[[], bool]) -> None:
         """Prepare for `request`: continue the last request's episodes, or start new ones."""
-        # A repeated id means that an interrupt lost this request's steps, so it starts new
-        # episodes. So does any request that follows an unfinished one.
+        # Without workers, Ctrl-C can cut a request short, and the next `get` plays it again under
+        # the same id. It then starts new episodes, as does any request after an unfinished one.
         repeated = request.id == self._request_id
         continues = self.can_continue and not repeated and not request.reset
         self.can_continue = False
@@ -102,12 +103,13 @@ class Schedule:
         request, simulator = self._request, self._simulator
         to_play = list(range(len(request.seeds)))
         if not request.reset:  # after a restart or an interrupt, finished rows stay finished
+            # This worker may know the unfinished rows. A replacement worker is told them.
             known = (self._running_before, request.running, to_play)
             to_play = next(rows for rows in known if rows is not None)
         rows, self._waiting = np.split(np.array(to_play, np.int32), [simulator.n])
         self._seeds, self._unused = np.array(request.seeds, np.uint64), None
         record.clear(rows.tolist() if simulator.can_pause else list(range(simulator.n)))
-        simulator.begin(request.seeds[0])
+        simulator.begin(request.seeds[0])  # a vector environment takes one seed for all
         all_indices = np.arange(len(record.envs))
         indices = all_indices if simulator.can_pause else rows
         self._start_episodes(record, indices, rows)

@@ -13,7 +13,7 @@ import torch
 from batchers import SegmentBatcher, TemporalDictTensor
 from batchers.agents import resume
 from batchers.agents.algorithms import ALGORITHMS
-from batchers.agents.networks.collectives import distributed_mode, loss_over
+from batchers.agents.networks.collectives import distributed_mode, gradient_weight
 from batchers.agents.runs import Task
 from tests.agents.encoder_zoo import Regularised
 from tests.agents.probes import config, train
@@ -37,7 +37,7 @@ def updated(algorithm, settings, joined):
     shuffle = functools.partial(torch.randperm, generator=torch.Generator().manual_seed(0))
     with distributed_mode(not joined), mock.patch("torch.randperm", shuffle):
         learner.store(share)
-        with loss_over(int(share.lengths.sum())):
+        with gradient_weight(int(share.lengths.sum())):
             learner.update(0, 0)
     parts = (getattr(learner, name, torch.nn.Identity()) for name in ("agent", "rewards"))
     return [part.state_dict() for part in parts]
