@@ -4,6 +4,7 @@ Every rank must make the same calls in the same order.
 """
 
 import contextlib
+import io
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -53,6 +54,14 @@ def all_gather(value: T) -> list[T]:
     if len(values) > 1:
         distributed.all_gather_object(values, value)
     return values
+
+
+def all_gather_state(state: Any) -> list[Any]:
+    """`all_gather` for parts of a checkpoint. Plain pickle fails on a dtype such as uint32."""
+    if n_ranks() == 1:
+        return [state]
+    torch.save(state, file := io.BytesIO())
+    return [torch.load(io.BytesIO(each)) for each in all_gather(file.getvalue())]
 
 
 def all_gather_cat(rows: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from batchers import EpisodeBatcher, Logger, SegmentBatcher, TemporalDictTensor
 
-from ..networks.collectives import all_gather, n_ranks, rank
+from ..networks.collectives import all_gather, all_gather_state, n_ranks, rank
 from ..settings.config import TrainingConfig, require_within_limits, seed_for
 from ..settings.names import algorithm_name, name_of, resolve
 from .building import AnyLearner, make_learner, user_learner_class
@@ -149,7 +149,7 @@ class Run:
             self._initial = {}
         # Broadcast rank 0's state, in case an unseeded generator initialised a network.
         if not saved and n_ranks() > 1:
-            self._state.load_state_dict(all_gather(storable(self._state.state_dict()))[0])
+            self._state.load_state_dict(all_gather_state(storable(self._state.state_dict()))[0])
         seed_label = f"training {rank()}" if rank() else "training"
         settings = self._batcher_settings(seed_label) | settings
         if "n_envs" in settings:
@@ -327,7 +327,7 @@ class Run:
         state["batcher"] = self._batcher.state_dict()
         if rank():  # a buffer such as BatchNorm's differs from rank to rank
             state["agent"] = self._learner.agent.state_dict()
-        _, *others = all_gather(storable(state) if rank() else None)
+        _, *others = all_gather_state(storable(state) if rank() else None)
         if self._monitor:
             state |= {"step": self.step, "n_new": self.n_new, "settings": self._settings}
             state |= {"metrics": self._metrics.state_dict(), "other_ranks": others}
