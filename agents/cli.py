@@ -344,7 +344,7 @@ def _train_with_progress_bar(
                 mininterval=0.1 if sys.stderr.isatty() else 10,
             )  # fmt: skip
         shown = ", ".join(
-            f"{name} {value:.0%}" if name.endswith("success") else f"{name} return {value:.1f}"
+            f"success {value:.0%}" if name.endswith("success") else f"{name} return {value:.1f}"
             for name, value in sorted(returns.items())
         )
         bar.set_postfix_str(shown, refresh=False)

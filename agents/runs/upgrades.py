@@ -47,12 +47,12 @@ def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
         saved |= {"first_format": first_format, "encoder_format": first_format}
         saved |= {"learner_attributes": {}, "network_attributes": {}}
         # In these formats, an edited copy of an algorithm was stored under the original's name.
-        saved.get("settings", {}).pop("algorithm", None)
+        if saved.get("settings", {}).pop("algorithm", None) == "dqn":
+            _add_burn_in(saved)
         for rank in (saved, *saved["other_ranks"]):
             rank["random"] = {"torch": rank["random"]} if "random" in rank else {}
             rank["callbacks"] = []
         saved.get("metrics", {})["recent_successes"] = []
-        _add_burn_in(saved)
     return saved
 
 
@@ -94,11 +94,10 @@ def _complete_normalizers(weights: dict[str, Any]) -> None:
 
 def _add_burn_in(saved: dict[str, Any]) -> None:
     """Give a burn-in of 0 to recurrent DQN's stored game sequences from before they had one."""
-    is_ours = saved.get("agent_class") == "QAgent" and "overlap" in saved
     items, overlap = saved.get("buffer", {}).get("items", {}), saved.get("overlap", {})
-    if is_ours and "info/player" in items:
+    if "info/player" in items:
         saved["buffer"]["items"] = {"info/burn_in": 0 * items["lengths"]} | items
-    if is_ours and "player" in overlap.get("info", {}):
+    if "player" in overlap.get("info", {}):
         overlap["info"] = {"burn_in": 0 * overlap["lengths"]} | overlap["info"]
 
 

@@ -163,7 +163,7 @@ def test_a_run_plays_another_size_and_reports_its_success_rate(capsys):
         "run",
     ]
     assert main(["train", "a2c", *names, *flags]) == 0
-    assert "eval success 100%" in capsys.readouterr().err
+    assert "eval return 2.0, success 100%" in capsys.readouterr().err
     rows = read_runs("run").set_index(["name", "step"])["value"]
     assert rows["train/success_rate"].equals(rows["train/return"] / 2)
     assert rows["eval/success_rate", 1024] == 1 > rows["train/success_rate"].max()
