@@ -175,7 +175,10 @@ class VectorSimulator(Simulator):
             state.set_attr(name, value)
 
     def close(self) -> None:
-        env, self._env, self.core = self._env, None, None
+        # Drop every reference, since an AsyncVectorEnv removes its semaphores only when freed.
+        env, self._env, self.core, self.states = self._env, None, None, []
+        self._remote = self._overwrites = None
+        vars(self).pop("_state", None)
         if env is not None:
             with contextlib.suppress(Exception):
                 env.close()

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import weakref
 
 import gymnasium as gym
 import numpy as np
@@ -192,6 +193,17 @@ def test_an_async_vector_env_under_forkserver_leaves_no_semaphore():
     make = [lambda: gym.make("CartPole-v1")]
     collect(VectorEnvs(lambda n: AsyncVectorEnv(make * n, context="forkserver")), n_workers=1)
     assert eventually(lambda: not {n for n in set(os.listdir("/dev/shm")) - before if "sem." in n})
+
+
+@pytest.mark.parametrize("kind", [gym.vector.SyncVectorEnv, AsyncVectorEnv])
+def test_a_worker_frees_its_vector_env_before_it_exits(kind, tmp_path):
+    def make(n):
+        env = kind([lambda: gym.make("CartPole-v1")] * n)
+        weakref.finalize(env, (tmp_path / "freed").touch)  # as a named semaphore is removed
+        return env
+
+    collect(VectorEnvs(make), n_workers=1)
+    assert (tmp_path / "freed").exists()
 
 
 def test_a_long_wait_without_a_timeout_names_the_worker_once(monkeypatch):
