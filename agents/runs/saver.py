@@ -6,6 +6,7 @@ from typing import Any
 
 from batchers import Logger
 
+from ..settings.names import is_ready_made
 from .checkpoints import save_checkpoint
 from .learner import BaseLearner
 from .learner_state import LearnerState
@@ -50,10 +51,9 @@ class Saver:
                 f"diverged, so {name} was not overwritten. Lower the learning rate, or scale the "
                 "rewards down."
             )
-        is_ready_made = type(agent).__module__.startswith("batchers.")
         description = {
             "agent_class": type(agent).__name__,
-            "agent_arguments": getattr(agent, "arguments", {}) if is_ready_made else {},
+            "agent_arguments": getattr(agent, "arguments", {}) if is_ready_made(agent) else {},
             **self._task.description(),
         }
         self._logger.update_csv()  # first, so that no row before a checkpoint is ever missing

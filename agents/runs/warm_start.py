@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..settings.names import is_ready_made
 from .attributes import load_module_attributes
 from .checkpoints import describe_mismatch, load_checkpoint
 from .learner import BaseLearner
@@ -33,8 +34,7 @@ def initialize(learner: BaseLearner, saved: Mapping[str, Any], source: Path) -> 
     """Load each network and normaliser that `saved` has. Optimizers and buffers start empty."""
     networks = learner.named_networks()
     saved_class, agent_class = saved.get("agent_class"), type(learner.agent).__name__
-    is_ready_made = type(learner.agent).__module__.startswith("batchers.")
-    if is_ready_made and saved_class not in (None, agent_class):
+    if is_ready_made(learner.agent) and saved_class not in (None, agent_class):
         raise ValueError(
             f"init_from is {source}, whose agent is of the class {saved_class}, not {agent_class}. "
             "Start from a run of the same algorithm. Runs of a2c, ppo and impala are compatible "

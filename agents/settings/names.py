@@ -104,6 +104,11 @@ def is_user_code(part: Any) -> bool:
     )
 
 
+def is_ready_made(agent: object) -> bool:
+    """Whether the class of `agent` is one of ours, and not a user's class or subclass."""
+    return _is_in_batchers(type(agent).__module__)
+
+
 def is_user_frame(frame: FrameType) -> bool:
     """Whether the stack frame `frame` is running the user's code."""
     return not _is_in_batchers(frame.f_globals.get("__name__", "")) and is_user_file(

@@ -131,13 +131,10 @@ class Session:
         return self._outputs
 
     def _create_session(self) -> Any:
-        options = self._ort.SessionOptions()
-        options.intra_op_num_threads, options.inter_op_num_threads = self._n_threads, 1
-        options.log_severity_level = 4  # errors are raised, so it need not print them as well
-        options.add_external_initializers(
-            list(self.graph.constants), [self._ort_value(array) for array in self._constants]
+        constants = dict(
+            zip(self.graph.constants, map(self._ort_value, self._constants), strict=True)
         )
-        return self._ort.InferenceSession(self.graph.model, options, ["CPUExecutionProvider"])
+        return onnx_runtime.open_session(self.graph.model, self._n_threads, constants)
 
     def _bind(self, inputs: Groups, n: int) -> Groups:
         """Allocate buffers for n rows, and take this step. Its results give the output shapes."""

@@ -80,11 +80,8 @@ def _single_node_model(node: ir.Node, operands: list[int], dtype: ir.DataType, o
 @functools.lru_cache(4096)
 def _has_kernel(model: bytes) -> bool:
     """ONNX Runtime has no public list of its kernels, so this asks it to open the model."""
-    ort = onnx_runtime.load()
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:
-        ort.InferenceSession(model, options, ["CPUExecutionProvider"])
+        onnx_runtime.open_session(model)
     except Exception:  # ONNX Runtime's errors share no base class
         return False
     return True

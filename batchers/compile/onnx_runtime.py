@@ -6,6 +6,7 @@ batchers` sets the variable, and the workers inherit it. To keep the telemetry, 
 """
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 _TELEMETRY_VARIABLE = "ORT_DISABLE_TELEMETRY"
@@ -20,3 +21,13 @@ def load() -> Any:
         # This is needed on Windows, and if ONNX Runtime was imported before the variable was set.
         onnxruntime.disable_telemetry_events()
     return onnxruntime
+
+
+def open_session(model: bytes, n_threads: int = 1, constants: Mapping[str, Any] = {}) -> Any:
+    """A session for `model` on the CPU. `constants` are its external initializers, by name."""
+    ort = load()
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.inter_op_num_threads = n_threads, 1
+    options.log_severity_level = 4  # errors are raised, so it need not print them as well
+    options.add_external_initializers(list(constants), list(constants.values()))
+    return ort.InferenceSession(model, options, ["CPUExecutionProvider"])

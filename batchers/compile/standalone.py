@@ -67,13 +67,8 @@ def standalone(agent: Agent, observation: Mapping[str, Tensor]) -> bytes:
 
 def _play_against(step: _WithoutNoise, model: ir.Model, example: Groups, names: list[str]) -> None:
     """Raise unless `model` acts as the agent does: on one row, and for some steps on all rows."""
-    ort = onnx_runtime.load()
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
     with translation.running(model):
-        session = ort.InferenceSession(
-            translation.as_bytes(model), options, ["CPUExecutionProvider"]
-        )
+        session = onnx_runtime.open_session(translation.as_bytes(model))
     read = {value.name for value in session.get_inputs()}
 
     def compare(inputs: Tensors) -> Tensors:
