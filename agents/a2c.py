@@ -29,6 +29,7 @@ from batchers.agents.runs import (
     Task,
     TrainingConfig,
     build_actor_critic,
+    compilable,
     train_on_policy,
 )
 from batchers.losses import entropy_loss, policy_gradient_loss, value_loss
@@ -97,7 +98,7 @@ def losses(agent: ActorCritic, batch: TemporalDictTensor, config: Config) -> dic
         "policy_loss": policy_gradient_loss(agent.log_prob(out, batch), advantage, mask),
         "value_loss": value_loss(out["value"], target, mask),
         "entropy_loss": entropy_loss(agent.entropy(out), mask),
-        "explained_variance": explained_variance(out["value"][mask], target[mask]),
+        "explained_variance": explained_variance(out["value"], target, mask),
     }
 
 
@@ -115,17 +116,23 @@ class Learner(BaseLearner):
             self.agent.parameters(), config.learning_rate, (0.0, 0.99), amsgrad=True, fused=True
         )
 
-    def update(self, step: int, n_new: int) -> dict[str, Tensor]:
-        """Take one gradient step on the latest batch."""
-        config, batch = self.config, self.batch.to(self.config.device)
-        remaining = config.fraction_remaining(step - n_new)
-        terms = losses(self.actor_critic, batch, config)
+    @compilable
+    def learn(self, batch: TemporalDictTensor) -> dict[str, Tensor]:
+        """Take one gradient step on `batch`."""
+        config, terms = self.config, losses(self.actor_critic, batch, self.config)
         loss = terms["policy_loss"] + config.vf_coef * terms["value_loss"]
         if config.ent_coef:
             loss = loss + config.ent_coef * terms["entropy_loss"]
-        if config.anneal == "learning_rate":
-            self.optimizer.param_groups[0]["lr"] = config.learning_rate * remaining
         gradient_step(self.optimizer, loss, config.max_grad_norm)
+        return terms
+
+    def update(self, step: int, n_new: int) -> dict[str, Tensor]:
+        """Learn from the latest batch, and then update the observation normalisation."""
+        config, batch = self.config, self.batch.to(self.config.device)
+        if config.anneal == "learning_rate":
+            remaining = config.fraction_remaining(step - n_new)
+            self.optimizer.param_groups[0]["lr"] = config.learning_rate * remaining
+        terms = self.learn(batch)
         self.actor_critic.observe(batch)
         return terms
 

@@ -35,6 +35,7 @@ from batchers.agents.runs import (
     Run,
     Task,
     TrainingConfig,
+    compilable,
     seed_for,
     successor,
     train_off_policy,
@@ -150,6 +151,7 @@ class Learner(BaseLearner):
         self.buffer.add(self.task.to_store(transitions, "unit_action"))
         observe(batch, self.agent, self.critic, self.target_agent, self.target_critic)
 
+    @compilable
     def learn(self, sample: DictTensor, number: int) -> dict[str, Tensor]:
         """Take one gradient step on `sample`. `number` counts the run's updates from 0."""
         agent, critic = self.agent, self.critic

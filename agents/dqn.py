@@ -45,6 +45,7 @@ from batchers.agents.runs import (
     Task,
     TrainingConfig,
     build_q_agent,
+    compilable,
     is_recurrent,
     seed_for,
     successor,
@@ -261,16 +262,23 @@ class Learner(BaseLearner):
             self.buffer.add(task.to_store(self.n_step.push(task.for_learning(batch)), "action"))
         observe(batch, self.q_agent)
 
-    def loss_on_transitions(self, beta: float) -> tuple[Tensor, Tensor]:
-        """Sample transitions and update their priorities. Returns the loss and the Q-values."""
-        config = self.config
-        sample = self.buffer.sample(config.batch_size, beta).to(config.device)
-        q, y = q_and_target(self.q_agent, self.target, sample, config.double)
-        self.buffer.update_priorities(sample["index"], q - y)
-        return self.loss_of(q, y, weight=sample["weight"]), q
+    @compilable
+    def learn(self, sample: DictTensor) -> tuple[dict[str, Tensor], Tensor]:
+        """Take one gradient step on transitions. Returns what to log, and the TD errors `[N]`."""
+        q, y = q_and_target(self.q_agent, self.target, sample, self.config.double)
+        loss = self.loss_of(q, y, weight=sample["weight"])
+        gradient_step(self.optimizer, loss, self.config.max_grad_norm)
+        return {"value_loss": loss, "q": q.mean()}, q - y
 
-    def loss_on_rows(self, beta: float) -> tuple[Tensor, Tensor]:
-        """Sample sequences and update their priorities. Returns the loss and the Q-values."""
+    def learn_from_transitions(self, beta: float) -> dict[str, Tensor]:
+        """Sample transitions, learn from them, and update their priorities."""
+        sample = self.buffer.sample(self.config.batch_size, beta).to(self.config.device)
+        terms, errors = self.learn(sample)
+        self.buffer.update_priorities(sample["index"], errors)
+        return terms
+
+    def learn_from_rows(self, beta: float) -> dict[str, Tensor]:
+        """Sample sequences, learn from them, and update their priorities."""
         config, n_rows = self.config, max(1, self.config.batch_size // self.config.n_timesteps)
         rows = self.buffer.sample(n_rows, beta).to(config.device)
         burn_in = rows.info.get("burn_in", rows.lengths.new_tensor([burn_in_of(config)]))[:, None]
@@ -282,7 +290,9 @@ class Learner(BaseLearner):
         priority = 0.9 * errors.amax(1) + 0.1 * errors.sum(1) / loss_mask.sum(1).clamp(min=1)
         self.buffer.update_priorities(rows.info["index"], priority)
         weight = rows.info["weight"][:, None].expand_as(q)
-        return self.loss_of(compressed(q), compressed(y), loss_mask, weight=weight), q[rows.mask()]
+        loss = self.loss_of(compressed(q), compressed(y), loss_mask, weight=weight)
+        gradient_step(self.optimizer, loss, config.max_grad_norm)
+        return {"value_loss": loss, "q": q[rows.mask()].mean()}
 
     def update(self, step: int, n_new: int) -> dict[str, Tensor]:
         """Take the gradient steps that are due under the update-to-data ratio."""
@@ -296,9 +306,7 @@ class Learner(BaseLearner):
         for update in due if len(self.buffer) else ():
             if update % target_interval == 0:
                 polyak_update(self.target, self.q_agent, tau=1)
-            loss, q = (self.loss_on_rows if self.recurrent else self.loss_on_transitions)(beta)
-            gradient_step(self.optimizer, loss, config.max_grad_norm)
-            terms |= {"value_loss": loss, "q": q.mean()}
+            terms |= (self.learn_from_rows if self.recurrent else self.learn_from_transitions)(beta)
         return terms
 
 

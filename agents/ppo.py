@@ -33,6 +33,7 @@ from batchers.agents.runs import (
     Task,
     TrainingConfig,
     build_actor_critic,
+    compilable,
     is_recurrent,
     train_on_policy,
 )
@@ -178,6 +179,16 @@ class Learner(BaseLearner):
         self.optimizer = adam(self.agent, config.learning_rate)
         self.rewards = RewardNormalizer(config.gamma).to(config.device)
 
+    @compilable
+    def learn(self, minibatch: DictTensor, clip_range: float) -> Tensor:
+        """Take one gradient step on a minibatch from `with_targets`, and return the loss."""
+        config, terms = self.config, losses(self.actor_critic, minibatch, clip_range)
+        loss = terms["policy_loss"] + config.vf_coef * terms["value_loss"]
+        if config.ent_coef:
+            loss = loss + config.ent_coef * terms["entropy_loss"]
+        gradient_step(self.optimizer, loss, config.max_grad_norm)
+        return loss
+
     def update(self, step: int, n_new: int) -> dict[str, Tensor | float]:
         """Take several epochs of minibatch steps on the latest batch."""
         config, agent, batch = self.config, self.actor_critic, self.batch.to(self.config.device)
@@ -197,11 +208,7 @@ class Learner(BaseLearner):
         row_length = config.n_timesteps if isinstance(data, TemporalDictTensor) else 1
         n_rows = max(1, config.batch_size // row_length)
         for minibatch in minibatches(data, n_rows, config.n_epochs):
-            terms = losses(agent, minibatch, clip_range)
-            loss = terms["policy_loss"] + config.vf_coef * terms["value_loss"]
-            if config.ent_coef:
-                loss = loss + config.ent_coef * terms["entropy_loss"]
-            gradient_step(self.optimizer, loss, config.max_grad_norm)
+            self.learn(minibatch, clip_range)
 
         # The agent's forward pass may sample an action, and logging must not change later draws.
         with torch.random.fork_rng(devices=[]):

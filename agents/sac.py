@@ -35,6 +35,7 @@ from batchers.agents.runs import (
     Run,
     Task,
     TrainingConfig,
+    compilable,
     seed_for,
     successor,
     train_off_policy,
@@ -120,6 +121,7 @@ class Learner(BaseLearner):
         self.buffer.add(self.task.to_store(transitions, "unit_action"))
         observe(batch, self.agent, self.critic, self.target_critic)
 
+    @compilable
     def learn(self, sample: DictTensor) -> dict[str, Tensor]:
         """Update the temperature, the critics, the policy and the target critics once each."""
         config, agent, critic = self.config, self.agent, self.critic

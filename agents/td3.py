@@ -18,7 +18,7 @@ from batchers import DictTensor
 from batchers.agents.ddpg import Config as DDPGConfig
 from batchers.agents.ddpg import Learner as DDPGLearner
 from batchers.agents.networks import TwinCritic, gradient_step, polyak_update
-from batchers.agents.runs import OnLog, Progress, Run, successor, train_off_policy
+from batchers.agents.runs import OnLog, Progress, Run, compilable, successor, train_off_policy
 from batchers.exploration import gaussian_noise
 from batchers.losses import deterministic_policy_loss, value_loss
 from batchers.returns import td_target
@@ -59,6 +59,7 @@ class Learner(DDPGLearner):
         q1, q2 = self.target_critic(next_obs, (action + noise).clamp(-1, 1))
         return td_target(sample, torch.minimum(q1, q2))
 
+    @compilable
     def learn(self, sample: DictTensor, number: int) -> dict[str, Tensor]:
         """Take one gradient step on `sample`. `number` counts the run's updates from 0."""
         config, agent, critic, y = self.config, self.agent, self.critic, self.target(sample)

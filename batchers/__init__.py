@@ -10,6 +10,7 @@ from .buffers.sequence_buffer import SequenceBuffer
 from .collection.episodes import EpisodeBatcher
 from .collection.segments import SegmentBatcher
 from .compile.exporting import to_onnx
+from .compile.update import compile_update
 from .core.agent import Agent
 from .core.replay import replay
 from .data.dict_tensor import DictTensor
@@ -34,6 +35,7 @@ __all__ = [
     "TemporalDictTensor",
     "VectorEnvs",
     "WorkerError",
+    "compile_update",
     "datasets",
     "distributions",
     "env_spaces",

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ._utils.validation import fraction
+from ._utils.validation import require_fraction
 from .data.temporal import TemporalDictTensor
 
 __all__ = ["discounted_returns", "gae", "q_target", "td_target", "unified_returns", "vtrace"]
@@ -236,11 +236,11 @@ def _continues(trajectories: TemporalDictTensor) -> Tensor:
 def _sum_backwards(terms: Tensor, discount: float, continues: Tensor, mask: Tensor) -> Tensor:
     # `torch.where`, unlike a multiplication by zero, stops a NaN in the padding or in the next
     # episode from spreading.
-    total = torch.where(mask, terms, 0.0)
-    columns, continues_at = total.unbind(1), continues.unbind(1)
-    for t in reversed(range(len(columns) - 1)):
-        columns[t].add_(columns[t + 1].where(continues_at[t], 0), alpha=discount)
-    return total
+    terms = torch.where(mask, terms, 0.0)
+    sums, stops, zero = list(terms.unbind(1)), (~continues).unbind(1), terms.new_zeros(())
+    for t in reversed(range(len(sums) - 1)):
+        sums[t] = sums[t].add(torch.where(stops[t], zero, sums[t + 1]), alpha=discount)
+    return torch.stack(sums, 1) if sums else terms
 
 
 def _check(
@@ -252,7 +252,7 @@ def _check(
             "which holds the episode ends; reward= substitutes another reward."
         )
     for name, rate in rates.items():
-        fraction(name, rate)
+        require_fraction(name, rate)
     size = (trajectories.n_elems(), trajectories.n_timesteps())
     for name, tensor in tensors.items():
         if tensor is not None and tensor.shape != size:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from batchers import DictTensor, TemporalDictTensor
-from batchers.losses import masked_normalize
+from batchers.losses import masked_mean, masked_normalize
 from batchers.normalization import RewardNormalizer
 
 from .collectives import (
@@ -105,8 +105,13 @@ def updates_due(step: int, n_new: int, updates_per_step: float, learning_starts:
     return range(int(before * updates_per_step), int(after * updates_per_step))
 
 
-def explained_variance(value: Tensor, target: Tensor) -> Tensor:
-    """1 - Var(target - value) / Var(target), for `[N]` inputs. It is 1 if the critic is perfect."""
-    error_variance = (target - value).detach().var(correction=0)
-    target_variance = target.detach().var(correction=0)
-    return torch.where(target_variance > 0, 1 - error_variance / target_variance, 0)
+def explained_variance(value: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
+    """1 - Var(target - value) / Var(target), which is 1 if the critic is perfect.
+
+    The inputs are `[N]`, or `[B, T]` with a `mask`.
+    """
+    error_variance, target_variance = (
+        masked_mean((x - masked_mean(x, mask)) ** 2, mask)
+        for x in ((target - value).detach(), target.detach())
+    )
+    return torch.where(target_variance > 1e-12, 1 - error_variance / target_variance, 0)

@@ -3,6 +3,7 @@
 from ..settings.config import TrainingConfig, seed_for
 from ..settings.flags import Part
 from .building import build_actor_critic, build_q_agent, is_recurrent
+from .compiling import compilable
 from .learner import BaseLearner
 from .loops import train_off_policy, train_on_policy
 from .metrics import OnLog, Progress
@@ -21,6 +22,7 @@ __all__ = [
     "TrainingConfig",
     "build_actor_critic",
     "build_q_agent",
+    "compilable",
     "is_recurrent",
     "seed_for",
     "successor",

@@ -1,4 +1,4 @@
-"""A run's `run.json`: whether it finished, and which library and code trained it."""
+"""A run's `run.json`: whether it finished, which library and code trained it, and how."""
 
 import functools
 import hashlib
@@ -31,10 +31,10 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     return record
 
 
-def write_record(folder: Path, finished: bool, code: str | None) -> None:
-    """Record whether the run has `finished`, and add the library version and `code` to it."""
+def write_record(folder: Path, finished: bool, code: str | None, compiled: dict[str, Any]) -> None:
+    """Record whether the run has `finished` and what is `compiled`. Add the version and `code`."""
     record: dict[str, Any] = {"versions": [], "code": [], **(read_record(folder) or {})}
-    record |= {"format_version": RECORD_VERSION, "finished": finished}
+    record |= {"format_version": RECORD_VERSION, "finished": finished, "compiled": compiled}
     for key, value in {"versions": batchers.__version__, "code": code}.items():
         if value and record[key][-1:] != [value]:
             record[key].append(value)

@@ -17,6 +17,7 @@ from ..settings.names import algorithm_name, name_of, resolve
 from .building import AnyLearner, make_learner, user_learner_class
 from .callbacks import Callbacks, WaitingBatcher
 from .checkpoints import storable
+from .compiling import Compiling
 from .distributed import device_of_rank, process_group
 from .folder import create_run, last_checkpoint, load_state, locked, write_config
 from .global_rng import generator_states, released_rng, seeded, set_generator_states
@@ -139,6 +140,9 @@ class Run:
         if self.task.conventions.refuses_misleading_parts:  # false for runs of older releases
             self._state.require_saveable()
         self._identify(learner, [part for part, _ in callbacks])
+        is_ours = self._settings["algorithm"] == self._config.algorithm and not subclass
+        self._compiling = Compiling(self._config, self.task, learner, is_ours, saved)
+        self._resources.enter_context(self._compiling.active())
         if self._config.video_every:
             # Fail early if the environment cannot be rendered.
             render_episodes(learner.actor, self.task, n_episodes=1, seed=0, max_steps=1)
@@ -247,7 +251,7 @@ class Run:
             if monitor:
                 monitor.evaluate_last(self.step)
                 failure = monitor.evaluation and monitor.evaluation.failure
-                write_record(self.folder, finished and not failure, self._code_digest)
+                self._write_record(finished and not failure)
                 monitor.report(self.step)  # shows the last score
             all_gather(None)  # a barrier, so that the folder is complete when any rank returns
             if monitor and failure:
@@ -280,7 +284,7 @@ class Run:
             "n_workers": config.n_workers,
             "backend": config.backend,
             "device": device_of_rank(config.worker_device),
-            "compile": config.compile,
+            "compile": self._compiling.agent,
             # A resumed run gets a new seed, so that it does not repeat its first episodes if the
             # saved ones cannot be restored.
             "seed": seed_for(config, f"{purpose} from {self.step}" if self.step else purpose),
@@ -303,13 +307,16 @@ class Run:
         logger = enter(Logger(self._folder, self.step if self._resume else None))
         if self._resume:
             write_config(self._folder, self._settings)
-        write_record(self._folder, False, self._code_digest)
+        self._write_record(finished=False)
         saver = Saver(self._learner, self._state, self.task, logger)
         if evaluation:
             evaluation.open(saver)
         self._monitor = Monitor(
             config, self.task, self._learner, saver, logger, evaluation, self._reporters, self.step
         )
+
+    def _write_record(self, finished: bool) -> None:
+        write_record(self.folder, finished, self._code_digest, self._compiling.description())
 
     def _checkpoint(self, save: bool = True) -> None:
         """Write `last.pt` if `save` is true, and start an evaluation of the current weights."""
@@ -331,6 +338,7 @@ class Run:
         if self._monitor:
             state |= {"step": self.step, "n_new": self.n_new, "settings": self._settings}
             state |= {"metrics": self._metrics.state_dict(), "other_ranks": others}
+            state["compiled"] = self._compiling.description()
             self._monitor.saver.save("last.pt", **self._state.state_dict(), **state)
 
     def _restore(self, saved: dict[str, Any]) -> dict[str, Any]:

@@ -53,6 +53,9 @@ def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
             rank["random"] = {"torch": rank["random"]} if "random" in rank else {}
             rank["callbacks"] = []
         saved.get("metrics", {})["recent_successes"] = []
+    if "compiled" not in saved:  # `compile` meant the agent alone, and was false by default
+        eager = ["update"] if saved.get("settings", {}).get("compile") else ["agent", "update"]
+        saved["compiled"] = {"why_not": dict.fromkeys(eager, "It was eager when the run began.")}
     return saved
 
 

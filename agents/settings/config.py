@@ -95,8 +95,8 @@ class TrainingConfig:
     """The learner's device, such as cuda."""
     worker_device: str = "cpu"
     """The device on which the workers run the agent. A GPU helps only with large networks."""
-    compile: bool = False
-    """Run the agent with ONNX Runtime in the workers. Steps are faster, but the start is slower."""
+    compile: tyro.conf.DisallowNone[bool | None] = None
+    """Run the agent and the update in ONNX Runtime. By default, ready-made ones in a long run."""
     n_threads: int = 1
     """The learner's number of torch threads. More than 1 helps only with large networks."""
     max_episode_steps: int | None = None

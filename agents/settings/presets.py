@@ -21,12 +21,11 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         "Atari": {"n_envs": 8, "n_epochs": 4, "learning_rate": 2.5e-4, "clip_range": 0.1}
         | {"ent_coef": 0.01, "normalize_reward": False, "share_encoder": True, "net_arch": [512]},
         "MinAtar": _MANY_ENVS
-        | {"image_layout": "flat", "hidden_size": 128, "learning_rate": 5e-3, "ent_coef": 0.01}
-        | {"compile": True},
+        | {"image_layout": "flat", "hidden_size": 128, "learning_rate": 5e-3, "ent_coef": 0.01},
         "MiniGrid": {"n_timesteps": 64, "n_epochs": 4, "ent_coef": 0.01}
         | {"share_encoder": True, "net_arch": [64]},
         "HalfCheetah-v5": {"gamma": 0.98, "gae_lambda": 0.92, "log_std_init": -1.0}
-        | {"learning_rate": 5e-4, "compile": True},
+        | {"learning_rate": 5e-4},
         "Acrobot-v1": _MANY_ENVS,
         "Hopper-v5": {"n_envs": 8, "n_timesteps": 256},
         "LunarLander-v3": _MANY_ENVS
@@ -77,8 +76,6 @@ def preset_for(algorithm: str, env: str, given: Mapping[str, Any]) -> dict[str, 
     if family and "wrappers" not in given and not given.get("vector"):
         preset |= FAMILIES[family].preprocessing
     overridden = set(given)
-    if given.get("worker_device", "cpu") != "cpu" or given.get("encoder") or given.get("agent"):
-        overridden.add("compile")  # it needs the CPU, and may not support the user's network
     if given.get("agent"):
         overridden.update(NETWORK_SETTINGS)
     if given.get("critic_keys"):

@@ -21,9 +21,14 @@ def whole_number(name: str, value: Any, minimum: int) -> int:
 
 def fraction(name: str, value: float) -> float:
     """Return `value` as a Python float. Raises unless it is between 0 and 1."""
+    require_fraction(name, value)
+    return float(value)
+
+
+def require_fraction(name: str, value: float) -> None:
+    """Raise unless `value` is between 0 and 1."""
     if not 0 <= value <= 1:
         raise ValueError(f"{name} is {value}. Give a number from 0 to 1.")
-    return float(value)
 
 
 def require_device(device: torch.device) -> None:

@@ -1,6 +1,5 @@
 """Tracks the requests that are in flight, and the weights and slots that each one uses."""
 
-import contextlib
 import dataclasses
 import itertools
 import time
@@ -14,8 +13,7 @@ from torch import Tensor
 
 from .._utils.interrupts import uninterrupted
 from ..backends import Backend
-from ..backends.process.backend import ProcessBackend
-from ..backends.process.launching import prestart_workers
+from ..compile.compiler import Compiler
 from ..compile.graph import Example
 from ..data.arrays import Array, Arrays
 from ..environments.making import check_same_spaces
@@ -75,15 +73,7 @@ class Dispatcher:
     def start(self) -> Ready:
         """Start the workers, and wait until all have created their environments."""
         first = self._setups[0]
-        in_processes = isinstance(self.backend, ProcessBackend)
-        with prestart_workers(first.n_threads) if in_processes else contextlib.nullcontext():
-            if first.compile:
-                # This import is slow, so it is done while the fork server is starting.
-                from ..compile.compiler import Compiler
-
-                # The first worker has the most environments.
-                self._compiler = Compiler(first.agent, n_rows=len(first.envs))
-            self.backend.start(self._setups)
+        self.backend.start(self._setups)
         deadline = time.monotonic() + START_LIMIT
         ready: dict[int, Ready] = {}
         while awaited := [setup.worker for setup in self._setups if setup.worker not in ready]:
@@ -104,7 +94,8 @@ class Dispatcher:
                     "The games differ in their possible_agents. Give every game the same players."
                 )
         if first.compile:
-            self._compiler.n_rows *= max(ready[0].n_players, 1)
+            # The first worker has the most environments.
+            self._compiler = Compiler(first.agent, len(first.envs) * max(ready[0].n_players, 1))
         return ready[0]
 
     @torch.inference_mode()

@@ -97,6 +97,8 @@ class _RoundingNoise(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", None) == "__get__":  # an attribute, such as `grad`
+            return result
         arguments = (*args, *(kwargs or {}).values())
         if type(result) is tuple:  # recurrent layers return tuples
             return tuple(self._perturbed(part, arguments) for part in result)

@@ -449,6 +449,12 @@ def _crop_to_index(source: Tensor, index: Tensor) -> Tensor:
     return source[tuple(slice(size) for size in index.shape)]
 
 
+@_replaces(aten.copy.default)
+def _copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """The default translation does not broadcast the source."""
+    return source.to(x.dtype).expand(x.shape).clone(memory_format=torch.contiguous_format)
+
+
 @_replaces(aten.embedding.default)
 def _embedding(weight: Tensor, index: Tensor, *args: Any) -> Any:
     return aten.embedding(weight, _reject_negative(index), *args)

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .captured import GENERATORS, Captured, checksum, is_user_code, tracing
-from .refusals import Line, NotCompilable
+from .captured import Captured, checksum
+from .reachable import GENERATORS, is_user_code, tracing
+from .refusals import Line, NotCompilable, users_line
 
 Function = Callable[[], object]
 
-_GLOBAL_GENERATORS: dict[str, Function] = {
+GLOBAL_GENERATORS: dict[str, Function] = {
     "torch's own": torch.get_rng_state,
     "NumPy's": np.random.get_state,
     "Python's": random.getstate,
@@ -41,7 +42,7 @@ def refuse_side_effects(module: nn.Module, first: Function, other: Function) -> 
     _refuse_changes(tensors, first)
     captured = Captured(module, first)
     _refuse_changes(captured.values, other, attributes_of=module)
-    _refuse_new_generators(first)
+    refuse_new_generators(first, _HOW_TO_DRAW)
     return captured
 
 
@@ -49,7 +50,7 @@ def _refuse_changes(
     values: Callable[[], dict[str, Any]], call: Function, attributes_of: nn.Module | None = None
 ) -> None:
     def contents() -> dict[str, int]:
-        found = {name: _hash(state()) for name, state in _GLOBAL_GENERATORS.items()}
+        found = {name: content_hash(state()) for name, state in GLOBAL_GENERATORS.items()}
         found |= {path: checksum(value, sample=None) for path, value in values().items()}
         return found | (_attributes(attributes_of) if attributes_of is not None else {})
 
@@ -59,8 +60,8 @@ def _refuse_changes(
     for name in before | after:
         if before.get(name) == after.get(name):
             continue
-        line = _line_that_changes(lambda: contents().get(name), call)  # noqa: B023
-        if name in _GLOBAL_GENERATORS:
+        line = line_that_changes(lambda: contents().get(name), call)  # noqa: B023
+        if name in GLOBAL_GENERATORS:
             cause = f"it draws {name} random numbers, which a graph cannot repeat."
             raise NotCompilable(line, cause, _HOW_TO_DRAW)
         if isinstance(values().get(name), GENERATORS):
@@ -73,7 +74,7 @@ def _refuse_changes(
         )  # fmt: skip
 
 
-def _line_that_changes(read: Function, call: Function) -> Line | None:
+def line_that_changes(read: Function, call: Function) -> Line | None:
     """The line of the user's code after which `read()` first has another value."""
     before = read()
     found: Line | None = None
@@ -86,7 +87,7 @@ def _line_that_changes(read: Function, call: Function) -> Line | None:
             return None
         if read() != before:
             found = last
-        last = _users_line(frame.f_back if event == "return" else frame)
+        last = users_line(frame.f_back if event == "return" else frame)
         return trace
 
     with tracing(trace):
@@ -94,7 +95,7 @@ def _line_that_changes(read: Function, call: Function) -> Line | None:
     return found
 
 
-def _refuse_new_generators(call: Function) -> None:
+def refuse_new_generators(call: Function, remedy: str) -> None:
     """Raise if the call creates its own random number generator.
 
     Such a generator leaves no state behind to compare. But Python's generators run code in the
@@ -105,33 +106,27 @@ def _refuse_new_generators(call: Function) -> None:
 
     def trace(frame: FrameType, *_: object) -> None:
         if frame.f_globals is vars(random):
-            lines.append(_users_line(frame))
+            lines.append(users_line(frame))
 
     with tracing(trace):
         call()
     if lines:
         cause = "it draws from a generator of its own, which a graph cannot repeat."
-        raise NotCompilable(lines[0], cause, _HOW_TO_DRAW)
-
-
-def _users_line(frame: FrameType | None) -> Line | None:
-    """The innermost line of the user's code on the stack that ends with `frame`."""
-    while frame and not is_user_code(frame.f_code.co_filename):
-        frame = frame.f_back
-    return (frame.f_code.co_filename, frame.f_lineno) if frame else None
+        raise NotCompilable(lines[0], cause, remedy)
 
 
 def _attributes(root: nn.Module) -> dict[str, int]:
     """A hash of every attribute of every module. Pickling also sees inside C objects."""
     return {
-        f"{path}.{name}" if path else name: _hash(value)
+        f"{path}.{name}" if path else name: content_hash(value)
         for path, module in root.named_modules()
         for name, value in vars(module).items()
         if name not in _MODULE_INTERNALS
     }
 
 
-def _hash(value: Any) -> int:
+def content_hash(value: Any) -> int:
+    """A hash of everything in `value`, which is valid within this process."""
     if isinstance(value, Tensor):
         return checksum(value, sample=None)
     try:

@@ -12,9 +12,9 @@ from ..core.random_streams import GivenNoise, torch_noise
 from ..data.dict_tensor import unchecked
 from ..weights.copying import copy_agent
 from . import onnx_runtime, translation
-from .compiler import ONE_AT_A_TIME, PURE_FORWARD
+from .compiler import PURE_FORWARD
 from .graph import Groups, Tensors, eager_step, step_difference
-from .refusals import NotCompilable, explained
+from .refusals import ONE_AT_A_TIME, NotCompilable, explained
 from .side_effects import refuse_side_effects
 from .step import Step, nudged, with_rows
 
@@ -60,8 +60,6 @@ def standalone(agent: Agent, observation: Mapping[str, Tensor]) -> bytes:
         _drop_unread_inputs(model.graph)
         _play_against(step, model, example, list(expected))
         _drop_unused_state(model)
-    for node in model.graph.all_nodes():
-        node.metadata_props.clear()  # which holds the paths of the exporting machine's files
     return translation.as_bytes(model)
 
 

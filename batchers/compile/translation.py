@@ -9,16 +9,16 @@ import logging
 import re
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from onnxscript import ir, optimizer
 from torch import Tensor, nn
 
-from .captured import is_user_code
 from .decompositions import decomposition_table, translation_table
 from .kernels import cast_to_supported_dtypes, keep_branches_in_order
+from .reachable import is_user_code
 from .refusals import Line, NotCompilable, line_of, summary
 
 
@@ -42,13 +42,20 @@ def trace(
 
 
 def translate(
-    program: torch.export.ExportedProgram, inputs: list[str], outputs: list[str]
+    program: torch.export.ExportedProgram,
+    inputs: list[str],
+    outputs: list[str],
+    decompositions: Mapping[Any, Callable[..., Any]] = {},
 ) -> ir.Model:
-    """Translate `program` to ONNX. It is not optimised, so its tensors keep their names."""
+    """Translate `program` to ONNX. It is not optimised, so its tensors keep their names.
+
+    The `decompositions` take precedence over the usual ones.
+    """
+    table = decomposition_table() | dict(decompositions)
     try:
         with _quiet():
             exported = torch.onnx.export(
-                program.run_decompositions(decomposition_table()), input_names=inputs,
+                program.run_decompositions(table), input_names=inputs,
                 output_names=outputs, optimize=False, verbose=False, dynamo=True,
                 custom_translation_table=translation_table(),
             )  # fmt: skip
@@ -103,7 +110,9 @@ def take_out_weights(model: ir.Model, names: set[str]) -> tuple[list[str], list[
 
 
 def as_bytes(model: ir.Model) -> bytes:
-    """Serialise `model` for ONNX Runtime."""
+    """Serialise `model`, without the exporter's notes, which hold file paths and source lines."""
+    model = model.clone()
+    ir.passes.common.ClearMetadataAndDocStringPass()(model)
     return bytes(ir.to_proto(model).SerializeToString())
 
 

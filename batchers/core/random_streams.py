@@ -118,7 +118,7 @@ class Streams:
 
 
 class GivenNoise:
-    """Replaces `Streams` while an agent is being compiled, since a graph takes noise as an input.
+    """Replaces `Streams` while code is being compiled, since a graph takes noise as an input.
 
     Attributes:
         asked: the kind and the shape of each draw so far.
@@ -153,6 +153,11 @@ def acting() -> Streams | GivenNoise | None:
     """The noise source of the batcher that is running or compiling the agent, if there is one."""
     source = _active.get()
     return None if source is None or source.draws is None else source
+
+
+def is_compiling() -> bool:
+    """Whether a graph is being recorded or checked, so that shapes must not depend on values."""
+    return isinstance(_active.get(), GivenNoise)
 
 
 def acting_device() -> torch.device | str:

@@ -13,6 +13,7 @@ from ..data import schema
 from ..data.dict_tensor import DictTensor, unchecked
 from ..data.temporal import TemporalDictTensor
 from .agent import Agent, reset_rows
+from .random_streams import is_compiling
 from .sequences import pieces_of
 
 Tensors = dict[str, Tensor]
@@ -55,7 +56,9 @@ def replay(
     _check_batch(trajectories, bootstrap)
     burn_in = min(whole_number("burn_in", burn_in, 0), trajectories.n_timesteps())
     with contextlib.ExitStack() as stack:
-        for reference in [] if torch.compiler.is_compiling() else trackers.valuerefs():
+        for reference in (
+            [] if torch.compiler.is_compiling() or is_compiling() else trackers.valuerefs()
+        ):
             if (tracker := reference()) and tracker.tracks(agent):
                 stack.enter_context(tracker.forward_runs())
         return _replay(agent, trajectories, bootstrap, burn_in)
@@ -73,6 +76,10 @@ def _replay(
             _require_one_episode_per_row(trajectories)
             initial = state
         initial = {key: value.to(state[key].device) for key, value in initial.items()}
+
+    if is_compiling():
+        arguments = agent, trajectories, state, initial, agent_info, bootstrap
+        return TemporalDictTensor(_with_fixed_shapes(*arguments, burn_in), trajectories.lengths)
 
     def run(batch: TemporalDictTensor, state: Tensors) -> Tensors:
         arguments = agent, batch, state, initial, agent_info, bootstrap
@@ -169,6 +176,65 @@ def _by_sequence(
     return _padded(_join(groups), mask, row[index], t[index])
 
 
+def _with_fixed_shapes(
+    agent: Agent,
+    batch: TemporalDictTensor,
+    state: Tensors,
+    initial: Tensors,
+    agent_info: DictTensor,
+    bootstrap: bool,
+    burn_in: int,
+) -> Tensors:
+    """The outputs `[B, T, ...]`, computed in shapes that do not depend on the rows' lengths.
+
+    A compiled update needs that. In the padding the agent repeats its row's last valid step, and an
+    empty row repeats the longest one. Those outputs are then replaced by zeros.
+    """
+    mask, lengths, (n, n_timesteps) = batch.mask(), batch.lengths, batch.mask().shape
+    has_batch_statistics = (
+        isinstance(layer, torch.nn.modules.batchnorm._BatchNorm) and layer.training
+        for layer in agent.modules()
+    )
+    if any(has_batch_statistics) and not mask.all():
+        mask.nonzero()  # which is refused, since the repeated steps would enter the statistics
+    row = torch.where(lengths > 0, torch.arange(n), lengths.argmax())
+    t = torch.arange(n_timesteps).minimum(lengths[row, None] - 1)
+    index = (row[:, None] * n_timesteps + t).T.flatten()  # ordered by time
+    steps = unchecked({k: v.flatten(0, 1).index_select(0, index) for k, v in batch.items()})
+    agent_info, each_step = agent_info[row], torch.arange(n).repeat(n_timesteps)
+    observation, states = _observation(steps), []
+    if initial:
+        state, initial = ({k: v[row] for k, v in part.items()} for part in (state, initial))
+        columns, results = {key: values.split(n) for key, values in observation.items()}, []
+        for i in range(n_timesteps):
+            step = {key: values[i].clone() for key, values in columns.items()}
+            with torch.set_grad_enabled(torch.is_grad_enabled() and i >= burn_in):
+                before = reset_rows(state, initial, step["episode_start"].bool())
+                output, after = _step(agent, before, step, agent_info.clone())
+                state = reset_rows(state, after, lengths[row] > i + 1)
+            results.append(output)
+            states.append(after)
+        outputs = _join(results)
+    else:
+        outputs, _ = _step(agent, {}, observation, agent_info[each_step])
+        if burn_in:
+            outputs = {
+                k: torch.cat([v[: n * burn_in].detach(), v[n * burn_in :]])
+                for k, v in outputs.items()
+            }
+    if bootstrap:
+        with torch.no_grad():
+            after, _ = _step(agent, _join(states), _successor(steps), agent_info[each_step])
+        outputs |= {f"_{key}": value.detach() for key, value in after.items()}
+    return {
+        key: value.unflatten(0, (n_timesteps, n))
+        .transpose(0, 1)
+        .masked_fill(~mask.view(n, n_timesteps, *[1] * (value.ndim - 1)), 0)
+        .contiguous()
+        for key, value in outputs.items()
+    }
+
+
 def _has_forward_sequence(agent: Agent) -> bool:
     """Whether `forward_sequence` is defined, and no subclass has overridden only `forward`."""
     for kind in (agent, *type(agent).__mro__):
@@ -192,14 +258,15 @@ def _checked_sequence(output: Mapping[str, Tensor], size: torch.Size) -> Tensors
     return {key: value for key, value in output.items() if not schema.is_action(key)}
 
 
-def _observation(batch: TemporalDictTensor, row: Tensor, t: Tensor) -> Tensors:
-    return {key: batch[key][row, t] for key in batch if schema.is_observed(key, batch)}
+def _observation(batch: DictTensor, *index: Tensor) -> Tensors:
+    return {key: batch[key][index] for key in batch if schema.is_observed(key, batch)}
 
 
-def _successor(batch: TemporalDictTensor, row: Tensor, t: Tensor) -> Tensors:
+def _successor(batch: DictTensor, *index: Tensor) -> Tensors:
     keys = [key for key in batch if schema.is_observed(key, batch) and key != "episode_start"]
-    after = {k: batch[schema.successor(k, batch)][row, t].to(batch[k].dtype) for k in keys}
-    return after | {"episode_start": torch.zeros_like(row, dtype=torch.bool)}
+    after = {k: batch[schema.successor(k, batch)][index].to(batch[k].dtype) for k in keys}
+    n = len(next(iter(after.values())))
+    return after | {"episode_start": next(iter(after.values())).new_zeros(n, dtype=torch.bool)}
 
 
 def _padded(outputs: Tensors, mask: Tensor, row: Tensor, t: Tensor) -> Tensors:

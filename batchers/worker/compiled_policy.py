@@ -56,8 +56,7 @@ class CompiledPolicy(Policy):
 
     def __init__(self, setup: Setup, checks: AgentChecks, streams: Streams) -> None:
         super().__init__(setup, checks, streams)
-        # Import it now, while the caller is busy importing the exporter.
-        onnx_runtime.load()
+        onnx_runtime.load()  # now, so that the import overlaps with the caller's work
         self._n_threads = setup.n_threads
         self.sessions: dict[Signature, Session] = {}
         self._up_to_date_session: Session | None = None  # the one that has the latest weights

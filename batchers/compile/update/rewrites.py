@@ -1,0 +1,120 @@
+"""Equivalents for the calls and operations that cannot be recorded as torch runs them."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ...core.random_streams import GivenNoise, Kind, torch_noise
+from ..recording import Arguments, Keywords
+from ..refusals import refuse_here
+
+aten = torch.ops.aten
+Draw = Callable[[Callable[[], Tensor]], Tensor]
+
+_LEAVING_TORCH = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)
+_SCALED_BY_ALPHA = (torch.add, torch.sub, Tensor.add, Tensor.add_, Tensor.sub, Tensor.sub_)
+
+
+class _TorchNoise(GivenNoise):
+    """Makes `batchers.distributions` and `replay` use only what a graph can hold."""
+
+    def __init__(self, draw: Draw) -> None:
+        super().__init__([])
+        self._draw = draw
+
+    def draw(self, kind: Kind, shape: tuple[int, ...]) -> Tensor:
+        return self._draw(lambda: torch.from_numpy(torch_noise(kind, shape)))
+
+
+@contextlib.contextmanager
+def plain_kernels(draw: Draw = lambda sample: sample()) -> Iterator[None]:
+    """Within the block, attention is not fused, and `draw` makes our distributions' noise."""
+    with _TorchNoise(draw), sdpa_kernel(SDPBackend.MATH):
+        yield
+
+
+def call(func: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Make a call of torch's Python API, or an equivalent one that can be recorded."""
+    if func in _LEAVING_TORCH:
+        refuse_here(
+            "a tensor's values leave torch here, where a graph cannot follow them.",
+            "Use torch's operations, or do this before or after the call.",
+        )
+    if func in _SCALED_BY_ALPHA and isinstance(kwargs.get("alpha"), Tensor) and len(args) == 2:
+        return func(args[0], args[1] * kwargs["alpha"])  # torch would read the value of `alpha`
+    if func is torch.nn.functional.one_hot:
+        return _one_hot(*args, **kwargs)
+    if func is torch.lstm:  # ONNX has no gradient of its fused kernel
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            return func(*args, **kwargs)
+    return func(*args, **kwargs)
+
+
+def for_operation(op: Any, args: Arguments, kwargs: Keywords) -> Callable[..., Any] | None:
+    """An equivalent of an ATen operation, if it needs one. Refuses one that has none."""
+    name = op.overloadpacket.__name__
+    if op is aten.convolution_backward.default:
+        refuse_here(
+            "ONNX has no gradient of a convolution.",
+            "Freeze the convolutions, if they need no training.",
+        )
+    has_mask = op is aten.index.Tensor and any(
+        i is not None and i.dtype == torch.bool for i in args[1]
+    )
+    if torch.Tag.dynamic_output_shape in op.tags and (has_mask or op is not aten.index.Tensor):
+        refuse_here(
+            "the shape of a result depends on a tensor's values, but a graph has fixed shapes.",
+            "Keep the padding and give the mask to the losses, or select rows before the call.",
+        )
+    if name.startswith("_foreach_"):
+        return _one_by_one(name.removeprefix("_foreach_"))
+    if op is aten.multinomial.default and args[1] == 1:
+        return _multinomial
+    if op is aten.normal.Tensor_Tensor:
+        return _normal
+    return None
+
+
+def out_of_place(op: Any) -> Any:
+    """The view operation that corresponds to one such as `squeeze_`."""
+    name = op.overloadpacket.__name__
+    if name in ("resize_", "resize_as_", "set_"):
+        refuse_here(f"{name} moves a tensor to other memory.", "Make a new tensor instead.")
+    return getattr(
+        getattr(aten, name.removesuffix("_")), op._overloadname or "default", aten.transpose.int
+    )
+
+
+def _one_by_one(name: str) -> Callable[..., Any]:
+    """A `_foreach_` operation as a loop over its lists. Gradient clipping uses these."""
+    function = torch.linalg.vector_norm if name == "norm" else getattr(Tensor, name)
+
+    def loop(*args: Any, **kwargs: Any) -> list[Tensor] | None:
+        columns = [arg if isinstance(arg, list) else [arg] * len(args[0]) for arg in args]
+        results = [function(*row, **kwargs) for row in zip(*columns, strict=True)]
+        return None if name.endswith("_") else results
+
+    return loop
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Torch's own version reads the smallest and the largest index, to check them."""
+    if num_classes < 0:
+        refuse_here("one_hot takes its width from the largest index.", "Give it num_classes.")
+    return tensor.new_zeros(*tensor.shape, num_classes).scatter(-1, tensor[..., None], 1)
+
+
+# The next two draw the same numbers as torch's kernels do, for `torch.distributions`.
+
+
+def _normal(mean: Tensor, std: Tensor, **generator: Any) -> Tensor:
+    like = torch.broadcast_tensors(mean, std)[0].contiguous()
+    return torch.empty_like(like).normal_(**generator) * std + mean
+
+
+def _multinomial(probs: Tensor, n: int, replacement: bool = False, **generator: Any) -> Tensor:
+    return (probs / torch.empty_like(probs).exponential_(**generator)).argmax(-1, keepdim=True)
