@@ -8,7 +8,9 @@ a value that was never read, if it has the same name as one that was.
 import contextlib
 import dis
 import functools
+import gc
 import random
+import signal
 import sys
 import sysconfig
 import types
@@ -79,19 +81,44 @@ class Reachable:
         self._library_names: set[str] = set()
         self._called = {"forward", "__call__", "__wrapped__"}  # attributes that are only called
         self._strings: set[str] = set()  # the string constants, which may be keys
-        self._looks_up_strings = False  # whether they may also be attributes
+        self._looking_up: set[types.CodeType] = set()  # the code that uses `getattr` or the like
         self._unnamed: set[Any] = set()  # the attributes that the last iteration passed over
 
     @contextlib.contextmanager
     def following(self, on_growth: Callable[[], None] = lambda: None) -> Iterator[None]:
         """Add the code that runs in the block. `on_growth` runs before code that reaches more."""
 
-        def on_call(frame: types.FrameType, *_: object) -> None:
-            if frame.f_code not in self._executed and self._add(frame.f_code, frame.f_globals):
-                on_growth()
+        # A signal handler, such as a profiler's, may interrupt the block without being part of it.
+        handlers = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
 
-        with tracing(on_call):
-            yield
+        def on_call(frame: types.FrameType, *_: object) -> Any:
+            is_new = frame.f_code not in self._executed and not _is_aside(frame, handlers)
+            if is_new and self._add(frame.f_code, frame.f_globals):
+                on_growth()
+            return on_line if frame.f_code in self._looking_up else None
+
+        def on_line(frame: types.FrameType, *_: object) -> Any:
+            """In code that uses `getattr`, any string in a variable may name an attribute."""
+            strings = {value for value in frame.f_locals.values() if isinstance(value, str)}
+            self._user_names |= strings
+            if not self._unnamed.isdisjoint(strings):
+                self._unnamed -= strings
+                on_growth()
+            return on_line
+
+        collects_garbage = gc.isenabled()
+        gc.disable()  # since finalizers would interrupt it too
+        try:
+            with tracing(on_call):
+                yield
+        finally:
+            if collects_garbage:
+                gc.enable()
+
+    def is_ready_made(self) -> bool:
+        """Whether none of the user's own code has run, but only the built-in agents'."""
+        modules = (name for code, name in self._executed.items() if is_user_code(code.co_filename))
+        return all(name.startswith("batchers.") for name in modules)
 
     def has_executed(self, module: str) -> bool:
         """Whether any code of the module with this name has run."""
@@ -120,8 +147,9 @@ class Reachable:
         strings = {constant for constant in code.co_consts if isinstance(constant, str)}
         self._strings |= strings
         has_grown = not self._unnamed.isdisjoint({*code.co_names, *strings})
-        if is_user and not self._looks_up_strings and _LOOKUPS_BY_STRING & set(code.co_names):
-            self._looks_up_strings = has_grown = True
+        if is_user and _LOOKUPS_BY_STRING.intersection(code.co_names):
+            self._looking_up.add(code)
+            self._user_names |= strings
         for instruction in dis.get_instructions(code):
             name = instruction.argval
             if instruction.opname == "LOAD_METHOD" or "NULL|self" in instruction.argrepr:
@@ -195,12 +223,18 @@ class Reachable:
                 name in self._user_names
                 or (is_library_object and name in self._library_names)
                 or (name in self._called and callable(attributes[name]))
-                or (name in self._strings and self._looks_up_strings)
             ):
                 names.append(name)
             else:
                 self._unnamed.add(name)
         return attributes, names
+
+
+def _is_aside(frame: types.FrameType | None, handlers: set[Any]) -> bool:
+    """Whether `frame` runs within an import, or within one of the signal `handlers`."""
+    while frame and frame.f_code not in handlers and frame.f_code.co_name != "_find_and_load":
+        frame = frame.f_back
+    return frame is not None
 
 
 def _may_hold_state(value: Any) -> bool:

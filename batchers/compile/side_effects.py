@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .captured import Captured, checksum
-from .reachable import GENERATORS, is_user_code, tracing
+from .reachable import GENERATORS, Reachable, is_user_code, tracing
 from .refusals import Line, NotCompilable, users_line
 
 Function = Callable[[], object]
@@ -21,6 +21,7 @@ GLOBAL_GENERATORS: dict[str, Function] = {
     "NumPy's": np.random.get_state,
     "Python's": random.getstate,
 }
+FOREIGN_GENERATORS = "NumPy's", "Python's"
 _MODULE_INTERNALS = set(vars(nn.Module()))
 _HOW_TO_DRAW = "Draw with batchers.distributions: Categorical, Gaussian, Beta, rand or randn."
 
@@ -39,16 +40,28 @@ def refuse_side_effects(module: nn.Module, first: Function, other: Function) -> 
     def tensors() -> dict[str, Any]:
         return dict(module.named_parameters()) | dict(module.named_buffers())
 
-    _refuse_changes(tensors, first)
+    executed = Reachable(module)
+
+    def follow_first() -> None:
+        with executed.following():
+            first()
+
+    _refuse_changes(tensors, follow_first, executed, again=first)
     captured = Captured(module, first)
-    _refuse_changes(captured.values, other, attributes_of=module)
+    _refuse_changes(captured.values, other, executed, other, attributes_of=module)
     refuse_new_generators(first, _HOW_TO_DRAW)
     return captured
 
 
 def _refuse_changes(
-    values: Callable[[], dict[str, Any]], call: Function, attributes_of: nn.Module | None = None
+    values: Callable[[], dict[str, Any]],
+    call: Function,
+    executed: Reachable,
+    again: Function,
+    attributes_of: nn.Module | None = None,
 ) -> None:
+    """Raise if `call` changes anything. `again` repeats it, to find the line."""
+
     def contents() -> dict[str, int]:
         found = {name: content_hash(state()) for name, state in GLOBAL_GENERATORS.items()}
         found |= {path: checksum(value, sample=None) for path, value in values().items()}
@@ -58,9 +71,11 @@ def _refuse_changes(
     call()
     after = contents()
     for name in before | after:
-        if before.get(name) == after.get(name):
+        # The built-in agents never draw from these, so another thread must have.
+        by_other_thread = name in FOREIGN_GENERATORS and executed.is_ready_made()
+        if before.get(name) == after.get(name) or by_other_thread:
             continue
-        line = line_that_changes(lambda: contents().get(name), call)  # noqa: B023
+        line = line_that_changes(lambda: contents().get(name), again)  # noqa: B023
         if name in GLOBAL_GENERATORS:
             cause = f"it draws {name} random numbers, which a graph cannot repeat."
             raise NotCompilable(line, cause, _HOW_TO_DRAW)

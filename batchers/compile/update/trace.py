@@ -16,6 +16,7 @@ from ..reachable import GENERATORS, Reachable
 from ..recording import view_of
 from ..refusals import NotCompilable, line_of, summary
 from ..side_effects import (
+    FOREIGN_GENERATORS,
     GLOBAL_GENERATORS,
     content_hash,
     line_that_changes,
@@ -26,7 +27,6 @@ from .rehearsal import Rehearsal
 
 Call = Callable[[list[Any]], Any]  # calls the update with the leaves of its arguments
 
-_FOREIGN_GENERATORS = ("NumPy's", "Python's")
 _HOW_TO_DRAW = "Draw with torch or batchers.distributions, or draw before the call."
 
 
@@ -136,14 +136,15 @@ def _record_steady_call(call: Call, leaves: list[Any], state: "_PythonState") ->
 
     for is_second in (False, True):
         rehearsal, first_snapshot = Rehearsal(), len(state.snapshots)
-        generators = {name: content_hash(GLOBAL_GENERATORS[name]()) for name in _FOREIGN_GENERATORS}
+        generators = {name: content_hash(GLOBAL_GENERATORS[name]()) for name in FOREIGN_GENERATORS}
         with rehearsal.running(undo=False):
             trace = Trace(call, leaves, rehearsal, state.watching)
         changes = [c for snapshot in state.snapshots[first_snapshot:] for c in snapshot.changes()]
         drawn = [k for k, v in generators.items() if content_hash(GLOBAL_GENERATORS[k]()) != v]
+        drawn = [] if state.reachable.is_ready_made() else drawn  # then another thread has drawn
         flags = any(w.requires_grad != b.requires_grad for w, b in rehearsal.weights.items())
         if not (changes or drawn or flags):
-            if state.has_called_random:
+            if state.reachable.has_executed("random"):
                 refuse_new_generators(run_eagerly, _HOW_TO_DRAW)
             return trace, is_second
     for name in drawn:
@@ -165,21 +166,17 @@ class _PythonState:
     """Takes a snapshot of each Python value before the code that can reach it runs."""
 
     def __init__(self, reachable: Reachable) -> None:
-        self._reachable = reachable
+        self.reachable = reachable
         self.snapshots: list[Snapshot] = []
-
-    @property
-    def has_called_random(self) -> bool:
-        return self._reachable.has_executed("random")
 
     @contextlib.contextmanager
     def watching(self, recorder: UpdateRecorder | None = None) -> Iterator[None]:
         def take_snapshot() -> None:
             with recorder.paused() if recorder else contextlib.nullcontext():
-                self.snapshots.append(Snapshot(self._reachable))
+                self.snapshots.append(Snapshot(self.reachable))
 
         take_snapshot()
-        with self._reachable.following(take_snapshot):
+        with self.reachable.following(take_snapshot):
             yield
 
     @contextlib.contextmanager
@@ -195,7 +192,7 @@ class _PythonState:
             self.snapshots.pop().restore()
 
     def fingerprint(self, path: str) -> list[tuple[int, int]]:
-        values = (holder.get(key) for each, holder, key in self._reachable if each == path)
+        values = (holder.get(key) for each, holder, key in self.reachable if each == path)
         return [(id(value), checksum(value)) for value in values]
 
 
