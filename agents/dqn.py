@@ -274,7 +274,8 @@ class Learner(BaseLearner):
         """Sample transitions, learn from them, and update their priorities."""
         sample = self.buffer.sample(self.config.batch_size, beta).to(self.config.device)
         terms, errors = self.learn(sample)
-        self.buffer.update_priorities(sample["index"], errors)
+        if self.config.prioritized:
+            self.buffer.update_priorities(sample["index"], errors)
         return terms
 
     def learn_from_rows(self, beta: float) -> dict[str, Tensor]:
@@ -319,4 +320,4 @@ def train(
 ) -> Path:
     """Train an agent, and return the run folder."""
     run = Run(config, progress, resume, on_log)
-    return train_off_policy(run, Learner, config.n_envs, config.n_timesteps, overlap=False)
+    return train_off_policy(run, Learner, config.n_envs, config.n_timesteps)

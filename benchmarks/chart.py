@@ -1,4 +1,6 @@
-"""Our speed over each peer's, eager and compiled, in one picture."""
+"""The pictures of docs/speed.md: whole runs, and collection against each peer."""
+
+import statistics
 
 from matplotlib.figure import Figure
 
@@ -26,4 +28,33 @@ def chart(comparisons):
     axes.grid(color="0.92")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    return figure
+
+
+BARS = {
+    "warm": ("batchers", "#0072b2"),
+    "cold": ("batchers, first run (cold cache)", "#8ec4e3"),
+    "SBX": ("SBX (JAX)", "#e69f00"),
+    "Stable-Baselines3": ("Stable-Baselines3", "0.55"),
+}
+
+
+def runs_chart(runs):
+    """A group of bars for each `(title, seconds by contender)`, with a dot for each round."""
+    figure = Figure(figsize=(8.5, 1.1 + 0.85 * len(runs)), layout="constrained")
+    axes = figure.subplots()
+    for row, (_, seconds) in enumerate(runs):
+        for i, name in enumerate(name for name in BARS if name in seconds):
+            (label, colour), y, own = BARS[name], row + 0.2 * i - 0.3, seconds[name]
+            median = statistics.median(own)
+            axes.barh(y, median, 0.18, color=colour, label=None if row else label)
+            axes.plot(own, [y] * len(own), ".", color="0.15", markersize=3)
+            axes.annotate(
+                f"{median:.0f}", (max(own), y), (5, -3), textcoords="offset points", size=8
+            )
+    axes.set_yticks(range(len(runs)), [title.replace(", ", "\n") for title, _ in runs])
+    axes.invert_yaxis()
+    axes.set_xlabel("Seconds for the whole run, imports included: the median, and each round")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper right", ncols=4, frameon=False)
     return figure

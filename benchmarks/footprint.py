@@ -1,9 +1,12 @@
 """What a batcher costs besides its steps: the time to its first batch, and its workers' memory."""
 
 import json
+import os
+import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 import psutil
@@ -12,11 +15,19 @@ import torch
 from . import tasks
 from .contenders import agent_and_batcher
 
+CACHE = tempfile.TemporaryDirectory()  # a cold turn empties it, and fills it for the next warm one
 
-def footprint(task_name, _round, compile):
-    """Measured in a new interpreter, since imports are much of the cost."""
-    code = f"from {__name__} import measure; measure({task_name!r}, {compile})"
-    return json.loads(subprocess.check_output([sys.executable, "-c", code]))
+
+def footprint(task_name, mode, _round):
+    """Measured in a new interpreter, since imports are much of the cost.
+
+    The `mode` is "eager", or else says whether the cache of graphs is "cold" or "warm".
+    """
+    code = f"from {__name__} import measure; measure({task_name!r}, {mode != 'eager'})"
+    if mode == "cold":
+        shutil.rmtree(CACHE.name, ignore_errors=True)
+    variables = os.environ | {"XDG_CACHE_HOME": CACHE.name}
+    return json.loads(subprocess.check_output([sys.executable, "-c", code], env=variables))
 
 
 def measure(task_name, compile):

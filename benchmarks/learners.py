@@ -1,12 +1,14 @@
-"""What memory and SAC cost in learning: `python -m benchmarks.learners`, on an idle machine.
+"""What a recurrent agent costs in learning: `python -m benchmarks.learners`, on an idle machine.
 
-It times `replay` by sequence against stepping through time, and whole runs of recurrent PPO and of
-SAC against sb3-contrib's and Stable-Baselines3's, at equal settings.
+It times `replay` by sequence against stepping through time, and whole runs of recurrent PPO against
+sb3-contrib's, at equal settings.
 """
 
 import functools
+import multiprocessing
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import gymnasium as gym
@@ -19,12 +21,9 @@ from batchers.agents import ActorCritic
 
 from .peers import unvalidated
 from .timing import interleaved, rates, ratio
-from .training import in_a_new_process
 
-RUNS = {
-    "ppo": ("batchers/CartPoleNoVelocity-v0", {"steps": 10_240, "recurrent": True, "cell": "lstm"}),
-    "sac": ("Pendulum-v1", {"steps": 19_968}),
-}
+ENV = "batchers/CartPoleNoVelocity-v0"
+SETTINGS = {"steps": 10_240, "recurrent": True, "cell": "lstm", "eval_episodes": 0}
 
 
 class Stepwise(ActorCritic):
@@ -51,42 +50,41 @@ def replays(cell, rounds):
     return interleaved(takers, rounds)
 
 
-def config_of(algorithm, seed):
+def config_of(seed):
     torch.set_num_threads(1)
-    env, settings = RUNS[algorithm]
-    return getattr(batchers.agents, algorithm).Config(env, seed=seed, eval_episodes=0, **settings)
+    return batchers.agents.ppo.Config(ENV, seed=seed, **SETTINGS)
 
 
-def ours(algorithm, seed):
-    config = config_of(algorithm, seed)
+def ours(seed):
+    config = config_of(seed)
     with tempfile.TemporaryDirectory() as folder:
         config.logdir, start = Path(folder, "run"), time.perf_counter()
-        getattr(batchers.agents, algorithm).train(config)
+        batchers.agents.ppo.train(config)
         return {"steps": config.steps, "seconds": time.perf_counter() - start}
 
 
-def theirs(algorithm, seed):
+def theirs(seed):
     """With no Monitor, no argument validation, no logs and no checkpoints, and with fused Adam."""
     from sb3_contrib import RecurrentPPO
-    from stable_baselines3 import SAC
     from stable_baselines3.common.vec_env import DummyVecEnv
 
-    config = config_of(algorithm, seed)
-    shared = {key: getattr(config, key) for key in ("learning_rate", "batch_size", "gamma", "seed")}
-    network = {"optimizer_kwargs": {"fused": True}, "net_arch": [config.hidden_size] * 2}
+    config = config_of(seed)
+    names = "learning_rate", "batch_size", "gamma", "seed", "n_epochs"
+    settings = {key: getattr(config, key) for key in names} | {"n_steps": config.n_timesteps}
+    # Like ours, the policy and the critic each have an LSTM and a layer.
+    network = {"net_arch": [config.hidden_size], "lstm_hidden_size": config.hidden_size}
+    network["optimizer_kwargs"] = {"fused": True}
     with unvalidated():
         start = time.perf_counter()
         envs = DummyVecEnv([lambda: gym.make(config.env)] * config.n_envs)
-        if algorithm == "ppo":  # like ours, the policy and the critic each have an LSTM and a layer
-            network |= {"net_arch": [config.hidden_size], "lstm_hidden_size": config.hidden_size}
-            own = {"n_steps": config.n_timesteps, "n_epochs": config.n_epochs}
-            model = RecurrentPPO("MlpLstmPolicy", envs, policy_kwargs=network, **shared, **own)
-        else:
-            own = {"train_freq": config.n_timesteps, "gradient_steps": -1}
-            own |= {"learning_starts": config.learning_starts + config.n_envs * config.n_timesteps}
-            model = SAC("MlpPolicy", envs, policy_kwargs=network, **shared, **own)
+        model = RecurrentPPO("MlpLstmPolicy", envs, policy_kwargs=network, **settings)
         model.learn(config.steps, log_interval=None)
         return {"steps": config.steps, "seconds": time.perf_counter() - start}
+
+
+def in_a_new_process(function, seed):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, seed).result()
 
 
 def report(name, turns):
@@ -95,14 +93,13 @@ def report(name, turns):
     print(f"{name}: {found.median:.2f} ({found.low:.2f} to {found.high:.2f}) {seconds}", flush=True)
 
 
-def main(algorithms: tuple[str, ...] = tuple(RUNS), rounds: int = 3) -> None:
+def main(rounds: int = 3) -> None:
     """Print how many times as fast we are, with the quartiles, and the first turns' seconds."""
     torch.set_num_threads(1)
     for cell in ("gru", "lstm"):
         report(f"replay, {cell}", replays(cell, 21))
-    for name in algorithms:
-        takers = {f.__name__: functools.partial(in_a_new_process, f, name) for f in (ours, theirs)}
-        report(name, interleaved(takers, rounds))
+    takers = {f.__name__: functools.partial(in_a_new_process, f) for f in (ours, theirs)}
+    report("ppo", interleaved(takers, rounds))
 
 
 if __name__ == "__main__":

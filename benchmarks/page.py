@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from . import results
-from .chart import chart
-from .tables import comparisons, tables
+from .chart import chart, runs_chart
+from .tables import comparisons, run_seconds, tables
 
 PAGE = Path(__file__).parent.parent / "docs" / "speed.md"
 
@@ -29,6 +29,9 @@ def main():
     if compared := list(comparisons(measured)):
         chart(compared).savefig(PAGE.with_suffix(".png"), dpi=110)
         blocks["chart"] = "![The ratios of the table below](speed.png)"
+
+    if runs := list(run_seconds(measured)):
+        runs_chart(runs).savefig(PAGE.with_name("runs.png"), dpi=110)
 
     def fill(match):
         return f"<!-- {match[1]} -->\n{blocks.get(match[1], 'Not measured.')}\n<!-- end -->"

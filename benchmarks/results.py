@@ -5,6 +5,7 @@ import os
 import platform
 import re
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -19,12 +20,13 @@ PACKAGES = (
 def machine():
     cpuinfo = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    packages = [*PACKAGES, *["sbx-rl", "jax"] * bool(find_spec("sbx"))]
     return {
         "processor": named[1] if named else platform.machine(),
         "cores": os.cpu_count(),
         "gigabytes": round(psutil.virtual_memory().total / 2**30),
         "system": platform.system(),
-        "versions": {"Python": platform.python_version()} | {p: version(p) for p in PACKAGES},
+        "versions": {"Python": platform.python_version()} | {p: version(p) for p in packages},
     }
 
 

@@ -5,7 +5,6 @@ A turn is a dict of raw figures, such as `{"steps": 2048, "seconds": 0.03}`.
 
 import contextlib
 import functools
-import statistics
 import time
 from typing import NamedTuple
 
@@ -25,9 +24,8 @@ def spread(values):
 
 
 def ratio(ours, theirs):
-    """The ratio of the medians, with the quartiles of the rounds' own ratios."""
-    each = spread(np.divide(ours, theirs))
-    return each._replace(median=statistics.median(ours) / statistics.median(theirs))
+    """The median and the quartiles of each round's own ratio, in which slow drift cancels."""
+    return spread(np.divide(ours, theirs))
 
 
 def rates(turns):

@@ -1,89 +1,95 @@
-"""Whole training runs on CartPole: ours, and Stable-Baselines3's with the same `Config`."""
+"""Whole training runs at equal settings: ours, Stable-Baselines3's, and SBX's if it is installed.
 
-import dataclasses
-import inspect
-import multiprocessing
+Each run is a new process, timed from its launch to the end of training, so imports count.
+"""
+
+import functools
+import importlib.util
+import json
+import os
+import subprocess
+import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-
-import torch
+from typing import NamedTuple
 
 import batchers.agents
 
-from .peers import unvalidated
-from .tasks import ENV, cartpole
-
-STEPS = {"a2c": 1_000_000, "ppo": 100_000}
-# What our trainers give Adam. Its step size falls linearly to 0 in both.
-ADAM = {"a2c": {"betas": (0.0, 0.99), "amsgrad": True}, "ppo": {}}
-EPISODES = 32  # greedy ones, played after the clock has stopped
+SCRIPT = Path(__file__).with_name("one_run.py")
 
 
-def config_of(algorithm, seed):
-    """Our defaults, without evaluation beside training."""
-    torch.set_num_threads(1)
-    module = getattr(batchers.agents, algorithm)
-    return module.Config(ENV, steps=STEPS[algorithm], seed=seed, eval_episodes=0)
+class Training(NamedTuple):
+    algorithm: str
+    env: str
+    steps: int
+
+    def config(self, seed):
+        """What `batchers train` would use, without evaluation beside training."""
+        kind = getattr(batchers.agents, self.algorithm).Config
+        return kind.tuned(self.env, steps=self.steps, seed=seed, eval_episodes=0).to_dict()
 
 
-def in_a_new_process(function, *arguments):
-    """So that every run pays for its own imports, those of the exporter among them."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+TRAININGS = {
+    "ppo": Training("ppo", "CartPole-v1", 300_000),
+    "ppo-cheetah": Training("ppo", "HalfCheetah-v5", 200_000),
+    "sac": Training("sac", "Pendulum-v1", 20_000),
+    "a2c": Training("a2c", "CartPole-v1", 1_000_000),
+    "dqn": Training("dqn", "CartPole-v1", 100_000),
+}
 
 
-def train_ours(algorithm, seed, compile):
-    return in_a_new_process(_train_ours, algorithm, seed, compile)
-
-
-def train_stable_baselines3(algorithm, seed):
-    return in_a_new_process(_train_stable_baselines3, algorithm, seed)
-
-
-def _train_ours(algorithm, seed, compile):
-    config = dataclasses.replace(config_of(algorithm, seed), compile=compile)
-    with tempfile.TemporaryDirectory() as folder:
-        config.logdir = Path(folder, "run")
-        start = time.perf_counter()
-        getattr(batchers.agents, algorithm).train(config)
-        seconds = time.perf_counter() - start
-        score = batchers.agents.evaluate(config.logdir, EPISODES, n_workers=0)["mean_return"]
-    return {"steps": config.steps, "seconds": seconds, "score": score}
-
-
-def _train_stable_baselines3(algorithm, seed):
-    """With no Monitor, no argument validation, no logs and no checkpoints."""
-    import stable_baselines3
-    from stable_baselines3.common.evaluation import evaluate_policy
-    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
-
-    config, kind = config_of(algorithm, seed), getattr(stable_baselines3, algorithm.upper())
-    known = inspect.signature(kind).parameters.keys() - {"env"}
-    settings = {name: value for name, value in dataclasses.asdict(config).items() if name in known}
-    settings |= {"n_steps": config.n_timesteps, "device": "cpu"}
-    settings["learning_rate"] = lambda remaining: config.learning_rate * max(remaining, 0)
-    settings["policy_kwargs"] = {
-        "net_arch": [config.hidden_size] * 2,
-        "optimizer_class": torch.optim.Adam,
-        "optimizer_kwargs": ADAM[algorithm] | {"fused": True},
+def contenders(training):
+    """By name, a function that takes a seed and gives a turn."""
+    found = {
+        "cold": functools.partial(cold, training),
+        "warm": functools.partial(warm, training),
+        "Stable-Baselines3": functools.partial(stable_baselines3, training),
     }
+    if importlib.util.find_spec("sbx") and training.algorithm != "a2c":  # SBX has no A2C
+        found["SBX"] = lambda seed: timed("peer", training.config(seed), library="sbx")
+    return found
 
-    class Scaled(DummyVecEnv):
-        def step_wait(self):
-            frames, rewards, dones, infos = super().step_wait()
-            return frames, config.reward_scale * rewards, dones, infos
 
-    with unvalidated():
+_caches = {}  # for each training, the cache folder that its last cold run has filled
+
+
+def cold(training, seed):
+    _caches[training] = tempfile.TemporaryDirectory()
+    return warm(training, seed)
+
+
+def warm(training, seed):
+    if training not in _caches:
+        cold(training, seed)
+    return timed("ours", training.config(seed), {"XDG_CACHE_HOME": _caches[training].name})
+
+
+def stable_baselines3(training, seed):
+    settings = {"library": "stable_baselines3", "n_threads": _best_threads(training)}
+    return timed("peer", training.config(seed), **settings)
+
+
+@functools.cache
+def _best_threads(training):
+    return timed("best_threads", training.config(0))["threads"]
+
+
+def timed(function, config, variables=None, **arguments):
+    """Run a function of `one_run.py`, and add its steps and seconds to its result."""
+    command = [
+        sys.executable,
+        "-P",
+        SCRIPT,
+        json.dumps({"function": function, "config": config} | arguments),
+    ]
+    environment = {k: v for k, v in os.environ.items() if not k.endswith("_NUM_THREADS")}
+    with tempfile.TemporaryDirectory() as folder:  # MuJoCo writes a log where it runs
         start = time.perf_counter()
-        if algorithm == "a2c":
-            envs = Scaled([cartpole] * config.n_envs)
-        else:
-            envs = DummyVecEnv([cartpole] * config.n_envs)
-            envs = VecNormalize(envs, norm_obs=False, gamma=config.gamma)
-        model = kind("MlpPolicy", envs, **settings)
-        model.learn(config.steps, log_interval=None)
-        seconds = time.perf_counter() - start
-        score, _ = evaluate_policy(model, DummyVecEnv([cartpole] * EPISODES), EPISODES, warn=False)
-    return {"steps": config.steps, "seconds": seconds, "score": float(score)}
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, cwd=folder, env=environment | (variables or {})
+        ) as process:
+            assert process.stdout.readline() == b"\n", f"{function} failed, or printed something"
+            seconds = time.perf_counter() - start
+            result = json.loads(process.stdout.read())
+    return {"steps": config["steps"], "seconds": round(seconds, 2)} | result

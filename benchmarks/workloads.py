@@ -4,13 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from . import tasks
+from . import tasks, training
 from .contenders import ours
 from .footprint import footprint
 from .loops import episode_loop, segment_loop
 from .peers import stable_baselines3, torchrl
 from .timing import interleaved, race
-from .training import train_ours, train_stable_baselines3
 
 MODES = {"eager": False, "compiled": True}
 
@@ -62,9 +61,9 @@ def through_vector_envs(game, simulator, task):
     return Workload(f"{game} in {simulator}", both_modes(task) | own_loops(simulator, task), 11)
 
 
-def training(title, algorithm):
-    peer = {"Stable-Baselines3": partial(train_stable_baselines3, algorithm)}
-    return Workload(title, both_modes(algorithm, contender=train_ours) | peer, 3, interleaved)
+def starts(task):
+    """Eager, and compiled with a cold and with a warm cache."""
+    return {mode: partial(footprint, task, mode) for mode in ("eager", "cold", "warm")}
 
 
 RACES = {
@@ -103,12 +102,14 @@ RACES = {
     ),
     "pong-ale": through_vector_envs("Pong", "ale-py", tasks.NATIVE_PONG),
     "pong-envpool": through_vector_envs("Pong", "EnvPool", tasks.ENVPOOL_PONG),
-    "a2c": training("Training A2C", "a2c"),
-    "ppo": training("Training PPO", "ppo"),
 }
 # For some of the races, what it costs to get to the first batch.
 STARTS = {
-    f"{race}-start": Workload(RACES[race].title, both_modes(task, "", footprint), 3, interleaved)
+    f"{race}-start": Workload(RACES[race].title, starts(task), 3, interleaved)
     for race, task in {"cartpole": "CARTPOLE", "cheetah": "CHEETAH", "pong": "PONG"}.items()
 }
-WORKLOADS = RACES | STARTS
+RUNS = {
+    key: Workload("{} {}, {:,} steps".format(*run), training.contenders(run), 3, interleaved)
+    for key, run in training.TRAININGS.items()
+}
+WORKLOADS = RUNS | RACES | STARTS

@@ -60,35 +60,27 @@ def train_on_policy(
 
 
 def train_off_policy(
-    run: Run,
-    learner_class: type[BaseLearner],
-    n_envs: int,
-    n_timesteps: int,
-    *,
-    overlap: bool = True,
+    run: Run, learner_class: type[BaseLearner], n_envs: int, n_timesteps: int
 ) -> Path:
     """Store each batch of segments in the learner's replay buffer, and learn from that buffer.
+
+    The workers collect the next batch while the learner takes the gradient steps that are due for
+    the last one, so their policy lags by one round of those steps.
 
     Args:
         run: a `Run` that has not been entered yet.
         learner_class: as for `train_on_policy`.
         n_envs: the number of parallel environments.
         n_timesteps: the steps per environment in a batch.
-        overlap: whether the workers collect the next batch while the learner takes the gradient
-            steps that are due for the last one. Their policy then lags by one round of those steps.
     """
     with run:
         learner = run.make_learner(learner_class)
         batcher = run.start(learner, SegmentBatcher, n_envs=n_envs, n_timesteps=n_timesteps)
         while run.remaining:
             batcher.execute(learner.agent_info(run.step))  # returns at once; `get` waits
-            if overlap:  # `run.n_new` is the size of the previous batch
-                metrics = {**learner.update(run.step, run.n_new), "policy_lag": 1}
+            metrics = learner.update(run.step, run.n_new)  # `n_new` is the previous batch's size
             batch = run.check(batcher.get())
             learner.store(batch)
-            if not overlap:
-                n_new = int(batch.lengths.sum())
-                metrics = {**learner.update(run.step + n_new, n_new)}
             batcher.update(learner.actor.state_dict())  # sends the weights to the workers
-            run.record(batch, **metrics)
+            run.record(batch, **{**metrics, "policy_lag": 1})
     return run.folder

@@ -49,6 +49,7 @@ def upgraded(saved: dict[str, Any]) -> dict[str, Any]:
         # In these formats, an edited copy of an algorithm was stored under the original's name.
         if saved.get("settings", {}).pop("algorithm", None) == "dqn":
             _add_burn_in(saved)
+            saved["n_new"] = 0  # DQN used to learn from a batch at once, so no update is still due
         for rank in (saved, *saved["other_ranks"]):
             rank["random"] = {"torch": rank["random"]} if "random" in rank else {}
             rank["callbacks"] = []

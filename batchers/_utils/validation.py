@@ -9,6 +9,8 @@ import torch
 
 def whole_number(name: str, value: Any, minimum: int) -> int:
     """Return `value` as a Python int. Raises unless it is an integer of at least `minimum`."""
+    if type(value) is int and value >= minimum:
+        return value
     if isinstance(value, torch.Tensor | np.ndarray) and value.ndim == 0:
         value = value.item()
     problem = f"{name} is {value!r}. Give an integer of at least {minimum}."

@@ -33,12 +33,15 @@ def assemble(job: Job, slots: Sequence[Sequence[Memory]]) -> TemporalDictTensor:
         for worker, reply in sorted(job.replies.items())
         if reply.schema.outputs  # otherwise the worker has never taken a step
     }
+    dense = all(reply.lockstep for reply in job.replies.values())
     lengths = np.zeros(sum(map(len, job.rows.values())), np.int64)
     for worker, table in tables.items():
-        lengths[job.rows[worker]] = np.bincount(table["row"], minlength=len(job.rows[worker]))
+        rows = job.rows[worker]
+        lengths[rows] = (
+            len(table) // len(rows) if dense else np.bincount(table["row"], minlength=len(rows))
+        )
     kept = lengths.nonzero()[0]
 
-    dense = all(reply.lockstep for reply in job.replies.values())
     columns, step_size = _columns(tuple(job.replies[worker].schema for worker in tables))
     n_timesteps = int(lengths.max())
     _prepare_allocation(len(kept), n_timesteps, step_size)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, TypeGuard, overload
 
 import numpy as np
 import torch
@@ -116,6 +116,8 @@ class DictTensor(Mapping[str, Tensor]):
             except KeyError:
                 raise KeyError(f"No key {index!r}. {self._missing_key_hint(index)}") from None
         rows = _row_index(index)
+        if _can_index_select(rows):  # which is three times as fast
+            return self._map(lambda x: x.index_select(0, rows) if x.is_cpu else x[rows])
         return self._map(lambda tensor: tensor[rows])
 
     def __iter__(self) -> Iterator[str]:
@@ -188,6 +190,8 @@ def unchecked(tensors: dict[str, Tensor]) -> DictTensor:
 
 def on_device(tensor: Tensor, device: torch.device | str, non_blocking: bool = False) -> Tensor:
     """Move `tensor` to `device`, in a dtype that the device supports."""
+    if device == "cpu" and tensor.is_cpu:  # the usual case, for which `to` is slow
+        return tensor
     if tensor.dtype == torch.float64 and str(device).startswith("mps"):
         tensor = tensor.float()
     return tensor.to(device, non_blocking=non_blocking)
@@ -232,6 +236,14 @@ def check_alike(parts: Sequence[DictTensor], leading: int) -> None:
                     f'"{key}" has shape {list(first[key].shape)} in part 0 and '
                     f"{list(tensor.shape)} in part {i}. Join parts whose values have one shape."
                 )
+
+
+def _can_index_select(rows: slice | Tensor) -> TypeGuard[Tensor]:
+    """Whether `rows` are indices on the CPU, none of them negative, and no graph is recorded."""
+    if type(rows) is not Tensor or torch.overrides.has_torch_function_unary(rows):
+        return False
+    is_plain = rows.dtype == torch.int64 and rows.is_cpu and not torch.compiler.is_compiling()
+    return is_plain and len(rows) > 0 and rows.min().item() >= 0
 
 
 def _row_index(index: Rows) -> slice | Tensor:
