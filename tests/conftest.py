@@ -1,6 +1,7 @@
 import itertools
 import os
 import signal
+import tempfile
 import weakref
 from unittest import mock
 
@@ -26,6 +27,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job wou
 torch.set_num_threads(1)
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # one slow test downloads a pretrained model
+if "PYTEST_XDIST_WORKER" not in os.environ:  # the tests share a cache of graphs that starts empty
+    CACHE = tempfile.TemporaryDirectory()
+    os.environ["XDG_CACHE_HOME"] = CACHE.name
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -46,6 +50,13 @@ def seeded():
 @pytest.fixture
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """The folder of a cache of graphs that only this test uses."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "batchers" / "graphs"
 
 
 def pytest_sessionfinish():

@@ -186,7 +186,8 @@ def checksum(value: Any, sample: int | None = SAMPLE_SIZE) -> int:
 
 
 def _is_dense(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.layout == torch.strided
+    is_tensor = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+    return is_tensor and value.layout == torch.strided
 
 
 def _refill(container: Any, contents: Any) -> None:

@@ -32,8 +32,12 @@ class _TorchNoise(GivenNoise):
 
 @contextlib.contextmanager
 def plain_kernels(draw: Draw = lambda sample: sample()) -> Iterator[None]:
-    """Within the block, attention is not fused, and `draw` makes our distributions' noise."""
-    with _TorchNoise(draw), sdpa_kernel(SDPBackend.MATH):
+    """Within the block, torch avoids what ONNX lacks, and `draw` makes our distributions' noise.
+
+    Attention is not fused, and the gradient of `x[i] = y` is taken by indexing, not by strides.
+    """
+    by_indexing = torch.autograd._force_original_view_tracking(True)
+    with by_indexing, _TorchNoise(draw), sdpa_kernel(SDPBackend.MATH):
         yield
 
 
@@ -74,9 +78,7 @@ def for_operation(op: Any, args: Arguments, kwargs: Keywords) -> Callable[..., A
         return _one_by_one(name.removeprefix("_foreach_"))
     if op is aten.multinomial.default and args[1] == 1:
         return _multinomial
-    if op is aten.normal.Tensor_Tensor:
-        return _normal
-    return None
+    return {aten.normal.Tensor_Tensor: _normal, aten._is_all_true.default: torch.all}.get(op)
 
 
 def out_of_place(op: Any) -> Any:

@@ -1,6 +1,5 @@
 """Translates a recorded update to one ONNX model per stage. This is slow to import."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,9 +7,8 @@ from onnxscript import ir
 from torch import Tensor, fx, nn
 
 from .. import cache, onnx_runtime, translation
+from .decompositions import DECOMPOSITIONS
 from .recorder import UpdateRecorder
-
-aten = torch.ops.aten
 
 
 def export(recorder: UpdateRecorder) -> cache.Entry:
@@ -18,7 +16,7 @@ def export(recorder: UpdateRecorder) -> cache.Entry:
     inputs = {name: tensor.detach().clone() for name, tensor in recorder.inputs.items()}
     with torch.no_grad():
         program = translation.trace(_Recorded(recorder), inputs, max_rows=None)
-        model = translation.translate(program, list(inputs), list(recorder.outputs), _FASTER)
+        model = translation.translate(program, list(inputs), list(recorder.outputs), DECOMPOSITIONS)
     translation.simplify(model)
     stages = _split(model.graph, len(recorder.stages))
     models = [
@@ -90,39 +88,3 @@ def _has_layout(value: ir.Value) -> bool:
     is_tensor = isinstance(value.type, ir.TensorType)
     is_alone = (node := value.producer()) is not None and len(node.outputs) == 1
     return is_tensor and is_alone and value.shape is not None and value.shape.is_static()
-
-
-def _relu_gradient(grad: Tensor, x: Tensor, threshold: float) -> Tensor:
-    """A product, since ONNX Runtime's Where is slow."""
-    return grad * (x > threshold).to(grad.dtype)
-
-
-def _bias_gradient(
-    x: Tensor, dims: Sequence[int] | None, keepdim: bool = False, **dtype: Any
-) -> Any:
-    """A sum over rows as a matrix product, which is faster in ONNX Runtime."""
-    if (
-        x.ndim == 2
-        and list(dims or ()) == [0]
-        and x.dtype == torch.float32
-        and not any(dtype.values())
-    ):
-        total = x.new_ones(1, len(x)) @ x
-        return total if keepdim else total[0]
-    return _USUAL[aten.sum.dim_IntList](x, dims, keepdim, **dtype)
-
-
-def _lerp(start: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
-    """Polyak averaging, without the choice of a formula for each element."""
-    is_far = isinstance(weight, float | int) and weight >= 0.5
-    return end - (end - start) * (1 - weight) if is_far else start + (end - start) * weight
-
-
-_USUAL = translation.decomposition_table()
-_FASTER: dict[Any, Any] = {
-    aten.threshold_backward.default: _relu_gradient,
-    aten.sum.dim_IntList: _bias_gradient,
-    aten.lerp.Scalar: _lerp,
-    aten.lerp.Tensor: _lerp,
-    aten.where.self: lambda *_: NotImplemented,  # one node instead of four, but -0.0 may become 0.0
-}

@@ -119,7 +119,7 @@ def rehearse(call: Call, leaves: list[Any], reachable: Reachable) -> tuple[Trace
     finally:
         state.restore()
     # If the function fails on its own, that error is the more useful one.
-    with Rehearsal().running(), state.restored():
+    with state.restored(), Rehearsal().running():
         call([leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves])
     if isinstance(failure, NotCompilable):
         raise failure
