@@ -11,7 +11,7 @@ PINS = $$($(BIN)/python -m pip index versions torch 2>/dev/null | grep -qF '$(su
 .PHONY: demo course test test-compiled test-course test-cuda test-ray envs lint docs benchmark
 
 demo: $(VENV)/.with-core
-	$(BIN)/batchers train a2c CartPole-v1 --compile
+	$(BIN)/batchers train a2c CartPole-v1
 
 course: $(VENV)/.with-course
 	$(BIN)/python -m batchers.tutorials course --exercises

@@ -4,7 +4,8 @@
 
 R is the discounted sum of n rewards, and Γ is gamma^n, or 0 after a termination. The argmax is over
 legal actions. Without double Q-learning, the target network also selects the action. The importance
-weight w corrects the bias of prioritized replay, and is 1 with uniform replay.
+weight w corrects the bias of prioritized replay, and is 1 with uniform replay. The workers collect
+the next batch while the learner trains, and the result does not depend on which of them is faster.
 
 With `recurrent` it is R2D2 (Kapturowski et al., 2019). The buffer then holds sequences (rows) of
 two consecutive segments, each stored with its initial hidden state. That state is stale by the time
@@ -279,7 +280,13 @@ class Learner(BaseLearner):
         return terms
 
     def learn_from_rows(self, beta: float) -> dict[str, Tensor]:
-        """Sample sequences, learn from them, and update their priorities."""
+        """Sample sequences, and take one gradient step on them."""
+        loss, q = self.loss_on_rows(beta)
+        gradient_step(self.optimizer, loss, self.config.max_grad_norm)
+        return {"value_loss": loss, "q": q.mean()}
+
+    def loss_on_rows(self, beta: float) -> tuple[Tensor, Tensor]:
+        """Sample sequences and update their priorities. Returns the loss and the Q-values."""
         config, n_rows = self.config, max(1, self.config.batch_size // self.config.n_timesteps)
         rows = self.buffer.sample(n_rows, beta).to(config.device)
         burn_in = rows.info.get("burn_in", rows.lengths.new_tensor([burn_in_of(config)]))[:, None]
@@ -291,9 +298,7 @@ class Learner(BaseLearner):
         priority = 0.9 * errors.amax(1) + 0.1 * errors.sum(1) / loss_mask.sum(1).clamp(min=1)
         self.buffer.update_priorities(rows.info["index"], priority)
         weight = rows.info["weight"][:, None].expand_as(q)
-        loss = self.loss_of(compressed(q), compressed(y), loss_mask, weight=weight)
-        gradient_step(self.optimizer, loss, config.max_grad_norm)
-        return {"value_loss": loss, "q": q[rows.mask()].mean()}
+        return self.loss_of(compressed(q), compressed(y), loss_mask, weight=weight), q[rows.mask()]
 
     def update(self, step: int, n_new: int) -> dict[str, Tensor]:
         """Take the gradient steps that are due under the update-to-data ratio."""
@@ -302,7 +307,7 @@ class Learner(BaseLearner):
         self.optimizer.param_groups[0]["lr"] = config.learning_rate * remaining
         beta = linear_schedule(start_step, config.priority_beta, 1, config.steps)
         target_interval = max(1, round(config.target_update_interval * config.updates_per_step))
-        terms = {"epsilon": self.agent_info(start_step)["epsilon"].mean()}
+        terms = {"epsilon": self.agent_info(step)["epsilon"].mean()}  # that of the next batch
         due = updates_due(start_step, n_new, config.updates_per_step, config.learning_starts)
         for update in due if len(self.buffer) else ():
             if update % target_interval == 0:

@@ -61,12 +61,19 @@ class Compiling:
         config: the run's settings.
         task: its task.
         learner: its learner.
+        sizes: the batcher's `n_envs`, and its `n_timesteps` if it collects segments.
         is_ours: whether the algorithm, with its learner and its loop, is a ready-made one.
         saved: the checkpoint that the run resumes from, or else empty.
     """
 
     def __init__(
-        self, config: Any, task: Task, learner: BaseLearner, is_ours: bool, saved: Mapping[str, Any]
+        self,
+        config: Any,
+        task: Task,
+        learner: BaseLearner,
+        sizes: Mapping[str, Any],
+        is_ours: bool,
+        saved: Mapping[str, Any],
     ) -> None:
         self.learner = learner
         self._functions: dict[Callable[..., Any], Callable[..., Any]] = {}
@@ -78,8 +85,8 @@ class Compiling:
             users_code = not is_ours or config.agent or config.encoder
             reason = "Your own code is compiled only with --compile." if users_code else None
             self._why_not = {
-                "agent": reason or _why_agent_would_not_pay(config, learner),
-                "update": reason or _why_update_would_not_pay(config, learner),
+                "agent": reason or _why_agent_would_not_pay(config, learner, sizes),
+                "update": reason or _why_update_would_not_pay(config, learner, sizes),
             }
         else:
             reason = None if config.compile else "compile is false."
@@ -146,16 +153,20 @@ def _obstacle(config: Any, task: Task, learner: BaseLearner) -> str | None:
     return None
 
 
-def _why_agent_would_not_pay(config: Any, learner: BaseLearner) -> str | None:
-    if config.steps / config.n_envs < MIN_AGENT_CALLS:
+def _why_agent_would_not_pay(
+    config: Any, learner: BaseLearner, sizes: Mapping[str, Any]
+) -> str | None:
+    if config.steps / sizes.get("n_envs", 1) < MIN_AGENT_CALLS:
         return f"The run has fewer than {MIN_AGENT_CALLS:,} steps per environment."
-    n_timesteps = getattr(config, "n_timesteps", math.inf)
+    n_timesteps = sizes.get("n_timesteps", math.inf)
     if _convolutions(learner) and n_timesteps < MIN_TIMESTEPS_WITH_CONVOLUTIONS:
         return "Convolutions gain nothing in such short segments."
     return None
 
 
-def _why_update_would_not_pay(config: Any, learner: BaseLearner) -> str | None:
+def _why_update_would_not_pay(
+    config: Any, learner: BaseLearner, sizes: Mapping[str, Any]
+) -> str | None:
     if config.callbacks:
         return "A callback may change what the update reads, so it needs --compile."
     if config.n_threads > 1:
@@ -163,16 +174,15 @@ def _why_update_would_not_pay(config: Any, learner: BaseLearner) -> str | None:
     weights = {w for network in learner.named_networks().values() for w in network.parameters()}
     if sum(weight.numel() for weight in weights if weight.requires_grad) > MAX_WEIGHTS:
         return f"The networks have more than {MAX_WEIGHTS:,} weights, and would gain little."
-    if _n_updates(config) < MIN_UPDATES:
+    if _n_updates(config, sizes.get("n_envs", 1) * sizes.get("n_timesteps", 1)) < MIN_UPDATES:
         return f"The run has fewer than {MIN_UPDATES:,} gradient steps."
     return None
 
 
-def _n_updates(config: Any) -> float:
-    """The number of gradient steps in the whole run."""
+def _n_updates(config: Any, rollout: int) -> float:
+    """The number of gradient steps in a whole run whose batches have `rollout` steps."""
     if hasattr(config, "learning_starts"):
         return len(updates_due(0, config.steps, config.updates_per_step, config.learning_starts))
-    rollout = config.n_envs * getattr(config, "n_timesteps", 1)
     n_minibatches = math.ceil(rollout / getattr(config, "batch_size", rollout))
     return config.steps / rollout * getattr(config, "n_epochs", 1) * n_minibatches
 

@@ -141,7 +141,7 @@ class Run:
             self._state.require_saveable()
         self._identify(learner, [part for part, _ in callbacks])
         is_ours = self._settings["algorithm"] == self._config.algorithm and not subclass
-        self._compiling = Compiling(self._config, self.task, learner, is_ours, saved)
+        self._compiling = Compiling(self._config, self.task, learner, settings, is_ours, saved)
         self._resources.enter_context(self._compiling.active())
         if self._config.video_every:
             # Fail early if the environment cannot be rendered.

@@ -321,4 +321,4 @@ def test_the_workers_get_each_update_and_the_agent_observes_each_step(algorithm)
     folder = train(algorithm, env, steps=150)
     last, lags = saved(folder), read_runs(folder).query("name == 'train/policy_lag'")["value"]
     assert {v.item() for k, v in last["agent"].items() if k.endswith("count")} == {last["step"]}
-    assert lags.iloc[-1] == {"impala": 2, "ddpg": 1, "td3": 1, "sac": 1}.get(algorithm, 0)
+    assert lags.iloc[-1] == {"impala": 2, "dqn": 1, "ddpg": 1, "td3": 1, "sac": 1}.get(algorithm, 0)

@@ -81,7 +81,7 @@ def test_ctrl_c_saves_the_last_weights(tmp_path):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        a2c.train(a2c.Config("CartPole-v1", n_workers=0, logdir=tmp_path), interrupt)
+        a2c.train(a2c.Config("CartPole-v1", steps=10_000, n_workers=0, logdir=tmp_path), interrupt)
     assert torch.load(tmp_path / "last.pt")["step"] == read_runs(tmp_path)["step"].max() > 0
 
 

@@ -154,8 +154,9 @@ def _check(plan: Plan, call: Call, leaves: list[Any]) -> None:
 
     arrays = {name: x.numpy() for name, x in scaled(found).items()}
     if difference := find_difference(arrays, lambda: scaled(_outcome(plan.trace, call, leaves))):
+        name, values = difference
         raise NotCompilable(
-            None, "the graph and the function give different values for {}: {}.".format(*difference),
+            None, f"the graph and the function give different values for {name}: {values}.",
             "Make it depend only on its arguments and on tensors. If it already does, ONNX "
             "computes one of its operations differently.",
         )  # fmt: skip
@@ -197,8 +198,9 @@ def _flatten(value: Any, leaves: list[Any]) -> Any:
     if isinstance(value, DictTensor):
         leaves += (tensors := value._tensors).values()
         kinds = [(key, x.shape, x.dtype, x.is_cpu, x.requires_grad) for key, x in tensors.items()]
-        is_temporal = isinstance(value, TemporalDictTensor)
-        return kinds, is_temporal and _flatten((value.lengths, value.info), leaves)  # type: ignore[attr-defined]
+        if isinstance(value, TemporalDictTensor):
+            return kinds, _flatten((value.lengths, value.info), leaves)
+        return kinds, None
     if type(value) is dict:
         return [(key, _flatten(part, leaves)) for key, part in value.items()]
     if isinstance(value, tuple | list) and type(value) is not torch.Size:

@@ -14,15 +14,6 @@ aten = torch.ops.aten
 _FOR_AGENTS = decomposition_table()
 
 
-def _silu_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    return grad * x.sigmoid() * (1 + x * (1 - x.sigmoid()))
-
-
-def _mish_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    t = torch.nn.functional.softplus(x).tanh()
-    return grad * (t + x * x.sigmoid() * (1 - t * t))
-
-
 # ONNX has no gamma function, which the Beta distribution needs. These three shift x up by 6 with
 # the recurrence of the gamma function, and then use Stirling's series. Below 0 they give NaN.
 
@@ -88,8 +79,6 @@ DECOMPOSITIONS: dict[Any, Any] = {
         for op, decomposition in torch._decomp.decomposition_table.items()
         if op not in _FOR_AGENTS and re.search("_backward|batch_norm", str(op))
     },
-    aten.silu_backward.default: _silu_gradient,
-    aten.mish_backward.default: _mish_gradient,
     aten.lgamma.default: _lgamma,
     aten.digamma.default: _digamma,
     aten.polygamma.default: _polygamma,

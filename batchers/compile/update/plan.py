@@ -45,7 +45,7 @@ class Graph:
 
 
 class Plan:
-    """A `graph` with buffers for its inputs and outputs, and the conditions under which it is valid.
+    """A `graph` with buffers for its inputs and outputs, and the conditions for using it.
 
     The graph never writes to the update's own tensors. Its outputs are copied to them after each
     stage, so a call can still be abandoned once the first stage has run.

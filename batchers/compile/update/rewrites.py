@@ -78,7 +78,7 @@ def for_operation(op: Any, args: Arguments, kwargs: Keywords) -> Callable[..., A
         return _one_by_one(name.removeprefix("_foreach_"))
     if op is aten.multinomial.default and args[1] == 1:
         return _multinomial
-    return {aten.normal.Tensor_Tensor: _normal, aten._is_all_true.default: torch.all}.get(op)
+    return _EQUIVALENTS.get(op)
 
 
 def out_of_place(op: Any) -> Any:
@@ -120,3 +120,23 @@ def _normal(mean: Tensor, std: Tensor, **generator: Any) -> Tensor:
 
 def _multinomial(probs: Tensor, n: int, replacement: bool = False, **generator: Any) -> Tensor:
     return (probs / torch.empty_like(probs).exponential_(**generator)).argmax(-1, keepdim=True)
+
+
+# The exporter ignores a decomposition of the next two.
+
+
+def _silu_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    return grad * x.sigmoid() * (1 + x * (1 - x.sigmoid()))
+
+
+def _mish_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    t = torch.nn.functional.softplus(x).tanh()
+    return grad * (t + x * x.sigmoid() * (1 - t * t))
+
+
+_EQUIVALENTS: dict[Any, Callable[..., Any]] = {
+    aten.normal.Tensor_Tensor: _normal,
+    aten._is_all_true.default: torch.all,
+    aten.silu_backward.default: _silu_gradient,
+    aten.mish_backward.default: _mish_gradient,
+}
