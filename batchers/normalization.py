@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from ._utils.validation import fraction
-from .data.arrays import Array
 from .data.temporal import TemporalDictTensor, streams_of
 
 __all__ = ["ObservationNormalizer", "RewardNormalizer"]
@@ -65,7 +64,7 @@ class ObservationNormalizer(nn.Module):
             )
         if not len(x):
             return
-        values = _float64(x)
+        values = x.cpu().double().numpy()
         if not (largest := np.abs(values).max(initial=0)) <= _LARGEST:
             raise ValueError(
                 f"observe got a value of size {largest:g}. NaN, infinity or anything beyond "
@@ -73,20 +72,21 @@ class ObservationNormalizer(nn.Module):
                 "finite observations and rewards of an ordinary size."
             )
         rounded = torch.stack([self.mean, self.std])
-        mean, std = _float64(rounded) + _float64(self.rounding)
-        count = int(self.count) + len(values)
+        mean, std = rounded.cpu().double().numpy() + self.rounding.cpu().double().numpy()
+        self.count += len(x)
         # The pooled variance of Chan, Golub and LeVeque (1979).
-        weight, batch_mean = len(values) / count, values.sum(0) / len(values)
-        delta, variance = batch_mean - mean, ((values - batch_mean) ** 2).sum(0) / len(values)
-        std = np.sqrt((1 - weight) * (std**2 + weight * delta**2) + weight * variance)
+        weight, delta = len(x) / int(self.count), values.mean(0) - mean
+        std = np.sqrt((1 - weight) * (std**2 + weight * delta**2) + weight * values.var(0))
         mean = mean + weight * delta
         varies = std > 1e-7 * np.abs(mean) + 1e-12  # by more than rounding error
-        epsilon = np.where(varies, np.minimum(std / 100, _EPSILON), _EPSILON)
-        exact = torch.from_numpy(np.array([mean, std]))
+        self.epsilon.copy_(
+            torch.tensor(np.where(varies, np.minimum(std / 100, _EPSILON), _EPSILON))
+        )
+        exact = torch.from_numpy(np.stack([mean, std]))
         rounded = exact.to(rounded.dtype)
-        self.count.fill_(count)
-        new = [*rounded.unbind(), torch.from_numpy(epsilon), exact - rounded]
-        torch._foreach_copy_([self.mean, self.std, self.epsilon, self.rounding], new)
+        self.mean.copy_(rounded[0])
+        self.std.copy_(rounded[1])
+        self.rounding.copy_(exact - rounded)
 
 
 class RewardNormalizer(nn.Module):
@@ -129,7 +129,3 @@ class RewardNormalizer(nn.Module):
             latest[env] = x
         self.sums.observe(torch.tensor(sums, dtype=torch.float64))
         self.running |= latest
-
-
-def _float64(x: Tensor) -> Array:
-    return x.cpu().double().numpy()

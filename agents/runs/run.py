@@ -127,21 +127,24 @@ class Run:
         `settings` are additional arguments for the batcher, beyond those that `TrainingConfig`
         determines. Under `torchrun`, `n_envs` is divided among the ranks.
         """
-        self._learner, saved, self._restored = learner, self._restored, {}
+        self._learner: BaseLearner = learner
+        saved, self._restored = self._restored, {}
         if (subclass := user_learner_class(self._config)) and not isinstance(learner, subclass):
             raise ValueError(
                 f"learner is {name_of(subclass)}, but this algorithm's train builds its own. Have "
                 "it call run.make_learner(Learner), or leave learner out."
             )
-        self._state = LearnerState(learner)
+        self._state: LearnerState = LearnerState(learner)
         named = self._config.callbacks
         callbacks = [(resolve("callbacks", part), keywords) for part, keywords in named]
-        self._callbacks = Callbacks(callbacks)
+        self._callbacks: Callbacks = Callbacks(callbacks)
         if self.task.conventions.refuses_misleading_parts:  # false for runs of older releases
             self._state.require_saveable()
         self._identify(learner, [part for part, _ in callbacks])
         is_ours = self._settings["algorithm"] == self._config.algorithm and not subclass
-        self._compiling = Compiling(self._config, self.task, learner, settings, is_ours, saved)
+        self._compiling: Compiling = Compiling(
+            self._config, self.task, learner, settings, is_ours, saved
+        )
         self._resources.enter_context(self._compiling.active())
         if self._config.video_every:
             # Fail early if the environment cannot be rendered.

@@ -1,29 +1,33 @@
 """Defers Ctrl-C during short critical sections."""
 
-import _signal  # the `signal` module converts each handler to an enum, which takes far longer
+import signal
 import threading
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
-class uninterrupted:
+@contextmanager
+def uninterrupted() -> Iterator[None]:
     """Defer a Ctrl-C until the block has finished. A second Ctrl-C interrupts it at once."""
+    if threading.current_thread() is not threading.main_thread():
+        yield  # only the main thread is ever interrupted
+        return
+    previous = signal.getsignal(signal.SIGINT)
+    if not callable(previous):
+        yield
+        return
+    pending = False
 
-    def __enter__(self) -> None:
-        self._pending = False
-        self._previous: Any = None
-        # Only the main thread is ever interrupted.
-        if threading.current_thread() is threading.main_thread():
-            self._previous = _signal.getsignal(_signal.SIGINT)
-        if callable(self._previous):
-            _signal.signal(_signal.SIGINT, self._defer)
+    def defer(*_: object) -> None:
+        nonlocal pending
+        pending = not pending
+        if not pending:
+            previous(signal.SIGINT, None)
 
-    def __exit__(self, *exception: object) -> None:
-        if callable(self._previous):
-            _signal.signal(_signal.SIGINT, self._previous)
-            if self._pending:
-                self._previous(_signal.SIGINT, None)
-
-    def _defer(self, *_: object) -> None:
-        self._pending = not self._pending
-        if not self._pending:
-            self._previous(_signal.SIGINT, None)
+    try:
+        signal.signal(signal.SIGINT, defer)
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if pending:
+            previous(signal.SIGINT, None)

@@ -5,6 +5,7 @@ If one of them changes after tracing, the graph no longer computes what the func
 
 import contextlib
 import copy
+import functools
 import itertools
 import operator
 import pickle
@@ -32,20 +33,26 @@ class Change(NamedTuple):
     path: str
     old: Any
     new: Any
+    holder: Any
 
 
 class Watch:
     """Notices when one of `members` is replaced or changed.
 
     A tensor for which `is_input` is true may get new contents, as long as they are in the same
-    memory.
+    memory. Of any other tensor or array, about `sample` elements are compared, or all with `None`.
 
     Attributes:
         values: the watched values, as they were at the start.
     """
 
-    def __init__(self, members: Iterable[Member], is_input: Callable[[Tensor], bool]) -> None:
-        members = list(members)
+    def __init__(
+        self,
+        members: Iterable[Member],
+        is_input: Callable[[Tensor], bool],
+        sample: int | None = SAMPLE_SIZE,
+    ) -> None:
+        members, self._checksum = list(members), functools.partial(checksum, sample=sample)
         dicts = {id(each): (path, each) for path, each, _ in members if isinstance(each, dict)}
         self._dict_paths = [path.rpartition(".")[0] for path, _ in dicts.values()]
         self._dicts: list[Any] = [holder for _, holder in dicts.values()]
@@ -59,15 +66,15 @@ class Watch:
         self.values = [holder.get(key) for _, holder, key in self._members]
         self._tensors: list[Any] = [value for value in self.values if _is_dense(value)]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
-        self._mutable = [
+        self._mutable: list[Any] = [
             value
             for value in self.values
             if isinstance(value, _MUTABLE) and not (isinstance(value, Tensor) and is_input(value))
         ]
-        self._checksums = list(map(checksum, self._mutable))
+        self._checksums = list(map(self._checksum, self._mutable))
 
         # `unchanged` runs often, so it compares short lists item by item instead of by checksum.
-        lists = [x for x in self._mutable if type(x) is list and len(x) <= SAMPLE_SIZE]
+        lists = [x for x in self._mutable if type(x) in (list, deque) and len(x) <= SAMPLE_SIZE]
         read = [(each, key) for _, each, key in self._members if not isinstance(each, SequenceView)]
         self._getters, self._keys = [holder.get for holder, _ in read], [key for _, key in read]
         self._lists, self._containers = lists, [*self._dicts, *lists]
@@ -84,22 +91,22 @@ class Watch:
         moved = zip(self._tensors, self._addresses, strict=True)
         edited = zip(self._mutable, self._checksums, strict=True)
         in_place = {id(tensor) for tensor, address in moved if tensor.data_ptr() != address}
-        in_place |= {id(value) for value, before in edited if checksum(value) != before}
+        in_place |= {id(value) for value, before in edited if self._checksum(value) != before}
         for (path, holder, key), old in zip(self._members, self.values, strict=True):
             new = holder.get(key)
             is_equal = isinstance(old, PLAIN) and type(old) is type(new) and old == new
             if id(old) in in_place or not (new is old or is_equal):
-                yield Change(path, old, new)
+                yield Change(path, old, new, holder)
         for path, holder, size in zip(self._dict_paths, self._dicts, self._sizes, strict=True):
             if len(holder) != size:
-                yield Change(path or "self", holder, holder)
+                yield Change(path or "self", holder, holder, None)
 
     def _current_objects(self) -> Iterator[Any]:
         return itertools.chain(map(operator.call, self._getters, self._keys), *self._lists)
 
     def _current_summary(self) -> list[int]:
         addresses = map(Tensor.data_ptr, self._tensors)
-        return [*map(len, self._containers), *addresses, *map(checksum, self._others)]
+        return [*map(len, self._containers), *addresses, *map(self._checksum, self._others)]
 
 
 class Snapshot(Watch):
@@ -118,7 +125,8 @@ class Snapshot(Watch):
     def restore(self) -> None:
         """Put the values back as they were."""
         for value, before in zip(self._mutable, self._checksums, strict=True):
-            if id(value) in self._copies and checksum(value) != before:
+            is_sequence = isinstance(value, list | deque)
+            if id(value) in self._copies and (is_sequence or self._checksum(value) != before):
                 _refill(value, self._copies[id(value)])
         for (_, holder, key), old in zip(self._members, self.values, strict=True):
             if holder.get(key) is not old:
@@ -193,6 +201,6 @@ def _is_dense(value: Any) -> bool:
 def _refill(container: Any, contents: Any) -> None:
     if isinstance(container, np.ndarray):
         container[...] = contents
-    else:
+    elif len(container) != len(contents) or any(map(operator.is_not, container, contents)):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(contents)

@@ -9,13 +9,14 @@ import contextlib
 import dis
 import functools
 import gc
+import itertools
 import random
 import signal
 import sys
 import sysconfig
 import types
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -80,8 +81,9 @@ class Reachable:
         self._user_names: set[str] = set()  # the attributes that the user's code names
         self._library_names: set[str] = set()
         self._called = {"forward", "__call__", "__wrapped__"}  # attributes that are only called
-        self._strings: set[str] = set()  # the string constants, which may be keys
+        self._strings: set[str] = set()  # the strings that the code has used, which may be keys
         self._looking_up: set[types.CodeType] = set()  # the code that uses `getattr` or the like
+        self._takes_all_values = False  # whether the user's code may read a dict without its keys
         self._unnamed: set[Any] = set()  # the attributes that the last iteration passed over
 
     @contextlib.contextmanager
@@ -95,14 +97,18 @@ class Reachable:
             is_new = frame.f_code not in self._executed and not _is_aside(frame, handlers)
             if is_new and self._add(frame.f_code, frame.f_globals):
                 on_growth()
-            return on_line if frame.f_code in self._looking_up else None
+            is_users = frame.f_code in self._executed and is_user_code(frame.f_code.co_filename)
+            return on_line if is_users else None
 
         def on_line(frame: types.FrameType, *_: object) -> Any:
-            """In code that uses `getattr`, any string in a variable may name an attribute."""
+            """A string in a variable may be a key, or an attribute if the code uses `getattr`."""
             strings = {value for value in frame.f_locals.values() if isinstance(value, str)}
-            self._user_names |= strings
-            if not self._unnamed.isdisjoint(strings):
-                self._unnamed -= strings
+            new = strings - self._strings
+            self._strings |= strings
+            if frame.f_code in self._looking_up:
+                new |= strings - self._user_names
+                self._user_names |= strings
+            if not self._unnamed.isdisjoint(new):
                 on_growth()
             return on_line
 
@@ -154,6 +160,9 @@ class Reachable:
             name = instruction.argval
             if instruction.opname == "LOAD_METHOD" or "NULL|self" in instruction.argrepr:
                 self._called.add(name)
+                self._takes_all_values |= is_user and name == "values"
+            elif instruction.opname in ("DICT_MERGE", "DICT_UPDATE"):  # as in f(**options)
+                self._takes_all_values |= is_user
             elif instruction.opname.endswith("_ATTR"):
                 (self._user_names if is_user else self._library_names).add(name)
             elif is_user and instruction.opname.endswith("_GLOBAL"):
@@ -172,13 +181,10 @@ class Reachable:
         if isinstance(value, (*PLAIN, *GENERATORS, Tensor, np.ndarray)):
             return
         if isinstance(value, dict):
-            keys = list(value)[:SAMPLE_SIZE]
-            if "params" in value and "lr" in value:  # an optimizer reads its groups by itself
-                self._unnamed.update(key for key in keys if key not in self._strings)
-                keys = [key for key in keys if key in self._strings]
-            yield value, keys
-        elif isinstance(value, list | tuple):
-            indices = [i for i, v in enumerate(value[:SAMPLE_SIZE]) if not isinstance(v, PLAIN)]
+            yield value, self._keys_of(value)
+        elif isinstance(value, list | tuple | deque):
+            items = enumerate(itertools.islice(value, SAMPLE_SIZE))
+            indices = [i for i, item in items if not isinstance(item, PLAIN)]
             yield SequenceView(value), indices
         elif isinstance(value, types.FunctionType):
             if is_user_code(value.__code__.co_filename):
@@ -197,6 +203,16 @@ class Reachable:
                 yield self._named(vars(kind), value)
         elif not isinstance(value, types.ModuleType) or _is_user_defined(value):
             yield from self._attributes_of(value)
+
+    def _keys_of(self, items: dict[Any, Any]) -> list[Any]:
+        """The keys that the code names. If it names none, or takes `values()`, all of them."""
+        keys = list(itertools.islice(items, SAMPLE_SIZE))
+        named = [key for key in keys if key in self._strings or not isinstance(key, str)]
+        is_param_group = "params" in items and "lr" in items  # which its optimizer reads by itself
+        if not is_param_group and (self._takes_all_values or not named):
+            return keys or [None]
+        self._unnamed.update(set(keys) - set(named))
+        return named
 
     def _attributes_of(self, value: Any) -> Iterator[tuple[Holder, list[Any]]]:
         kind, attributes = type(value), getattr(value, "__dict__", {})
@@ -225,16 +241,25 @@ class Reachable:
                 or (name in self._called and callable(attributes[name]))
             ):
                 names.append(name)
+                if isinstance(attributes[name], str):  # as in `self.options[self.mode]`
+                    self._strings.add(attributes[name])
             else:
                 self._unnamed.add(name)
         return attributes, names
 
 
 def _is_aside(frame: types.FrameType | None, handlers: set[Any]) -> bool:
-    """Whether `frame` runs within an import, or within one of the signal `handlers`."""
-    while frame and frame.f_code not in handlers and frame.f_code.co_name != "_find_and_load":
+    """Whether `frame` runs within an import, one of the signal `handlers` or an optimizer's step.
+
+    None of these is part of a graph.
+    """
+    while frame:
+        name = frame.f_code.co_name
+        is_step = name == "step" and isinstance(frame.f_locals.get("self"), torch.optim.Optimizer)
+        if is_step or name == "_find_and_load" or frame.f_code in handlers:
+            return True
         frame = frame.f_back
-    return frame is not None
+    return False
 
 
 def _may_hold_state(value: Any) -> bool:
@@ -280,9 +305,9 @@ class _GlobalsView(_MappingView):
 
 
 class SequenceView(_MappingView):
-    """The items of a list or a tuple."""
+    """The items of a list, a tuple or a deque."""
 
-    def __init__(self, items: list[Any] | tuple[Any, ...]) -> None:
+    def __init__(self, items: Sequence[Any]) -> None:
         self._items = items
 
     def __getitem__(self, index: int) -> Any:

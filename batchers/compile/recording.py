@@ -24,6 +24,9 @@ Keywords = Mapping[str, Any]
 class DispatchMode(TorchDispatchMode):
     """Inside a `with` block, torch passes every ATen operation to `run`."""
 
+    def __init__(self) -> None:
+        super().__init__()
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or else the first operation imports `torch.compile`, which takes seconds

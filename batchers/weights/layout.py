@@ -1,7 +1,6 @@
 """Lays an agent's weights out as plain bytes in a `Memory`, and loads them in a worker."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -85,7 +84,8 @@ class WeightMemory:
         """Copy a `state_dict` and its `EXTRA_STATE` into the memory."""
         self._memory.view(8).view(np.int64)[0] = len(tensors[EXTRA_STATE])
         targets = self.read()
-        torch._foreach_copy_([targets[name] for name in tensors], list(tensors.values()))
+        for name, tensor in tensors.items():
+            targets[name].copy_(tensor)
 
     def read(self) -> dict[str, Tensor]:
         """The tensors that were written, as views of the memory."""
@@ -113,10 +113,8 @@ class WeightLoader:
         custom_loading = any(map(_has_custom_loading, agent.modules()))
         self.in_place = names <= tensors.keys() and not custom_loading
         paths = {name: name.rpartition(".") for name in names if self.in_place}
-        owners = {name: agent.get_submodule(owner) for name, (owner, _, _) in paths.items()}
-        self._targets: list[tuple[str, Any, str]] = [
-            (name, owner._parameters if key in owner._parameters else owner._buffers, key)
-            for (name, owner), (_, _, key) in zip(owners.items(), paths.values(), strict=True)
+        self._targets = [
+            (n, agent.get_submodule(owner), key) for n, (owner, _, key) in paths.items()
         ]
 
     def __call__(self, weights: Mapping[str, Tensor]) -> None:
@@ -126,9 +124,8 @@ class WeightLoader:
                 {k: v for k, v in weights.items() if k in self._layout.names}
             )
         # An agent may replace a buffer while it acts, so each tensor is looked up every time.
-        if self._targets:
-            targets = [registered[key] for _, registered, key in self._targets]
-            torch._foreach_copy_(targets, [weights[name] for name, _, _ in self._targets])
+        for name, module, key in self._targets:
+            getattr(module, key).copy_(weights[name])
         for path, view in self._layout.views_of_weights.items():
             put(self._agent, path, view.of(weights).clone())
 

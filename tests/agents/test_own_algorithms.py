@@ -7,6 +7,7 @@ import runpy
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -152,6 +153,7 @@ def test_a_run_records_its_version_and_whether_it_finished():
 
     folder = train("a2c", "CartPole-v1", steps=28)
     expected = {"versions": [batchers.__version__], "code": [], "format_version": 1}
+    expected["compiled"] = mock.ANY
     assert json.loads((folder / "run.json").read_text()) == expected | {"finished": True}
     resume(folder, 280, on_log=lambda *_: False)
     assert json.loads((folder / "run.json").read_text()) == expected | {"finished": False}

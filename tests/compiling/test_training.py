@@ -29,8 +29,12 @@ def compiled_in(folder):
     return json.loads((folder / "run.json").read_bytes())["compiled"]
 
 
-def encoder(space):
-    return torch.nn.Linear(4, 8)
+class Encoder(torch.nn.Linear):
+    def __init__(self, space):
+        super().__init__(4, 8)
+
+    def forward(self, observation):
+        return super().forward(observation["frame"])
 
 
 @pytest.mark.parametrize(
@@ -42,8 +46,8 @@ def encoder(space):
         ("ppo", {"steps": 10_000}, "steps per environment", "gradient steps"),
         ("ppo", {"steps": 1, "compile": True}, None, None),
         ("ppo", {"compile": False}, "is false", "is false"),
-        ("ppo", {"encoder": encoder}, "own code", "own code"),
-        ("ppo", {"encoder": encoder, "compile": True}, None, None),
+        ("ppo", {"encoder": Encoder}, "own code", "own code"),
+        ("ppo", {"encoder": Encoder, "compile": True}, None, None),
         ("ppo", {"callbacks": [print]}, None, "callback"),
         ("ppo", {"recurrent": True, "compile": True}, None, "recurrent"),
         ("ppo", {"vector": True}, None, "vary in size"),
@@ -110,6 +114,7 @@ def test_a_compiled_run_learns_what_an_eager_one_does(algorithm, monkeypatch):
         ("dqn", "Taxi-v4", {"action_mask": True, "prioritized": True, "loss": "huber"}),
         ("a2c", "Pendulum-v1", {"normalize_advantage": True}),
         ("td3", "Pendulum-v1", {}),
+        ("ppo", "CartPole-v1", {"encoder": Encoder, "compile": True}),
     ],
 )
 def test_a_resume_keeps_the_choice_and_the_bits(algorithm, env, settings, tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import inspect
 import math
 import random
+from collections import deque
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ class Faulty(Regression):
         self.rng, self.generator = np.random.default_rng(0), torch.Generator()
         self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 1000)
         self.conv, self.lazy = nn.Conv1d(1, 1, 2), [nn.LazyLinear(1)]
+        self.recent = deque([torch.zeros(())], maxlen=1)
         self.outside = self.net(torch.ones(3))
 
     def learn(self, x, y):
@@ -50,6 +52,12 @@ class Faulty(Regression):
 
     def appends(self, x, loss):
         self.history.append(loss)
+
+    def appends_to_a_full_deque(self, x, loss):
+        self.recent.append(loss)
+
+    def reads_in_a_constructor(self, x, loss):
+        return torch.FloatTensor([loss])
 
     def stores(self, x, loss):
         self.last_loss = loss
@@ -101,6 +109,8 @@ REMEDIES = {
     "selects": "fixed shapes",
     "counts": 'changes "self.count"',
     "appends": 'changes "self.history"',
+    "appends_to_a_full_deque": 'changes "self.recent',
+    "reads_in_a_constructor": "reads a tensor's value",
     "stores": 'changes "self.last_loss"',
     "counts_globally": "CALLS",
     "schedules": "self.scheduler",
@@ -193,7 +203,7 @@ class TestWithGraphs:
         scale = 1
         cases = {
             r"other shapes.*\[3\]": lambda f, i: f(torch.ones(i), 1.0),
-            'reads "scale"': lambda f, i: f(torch.ones(1), 1.0),
+            'read "scale"': lambda f, i: f(torch.ones(1), 1.0),
             "(?s)keeps changing.*math.exp": lambda f, i: f(torch.ones(1), float(i)),
         }
         for words, call in cases.items():

@@ -175,11 +175,12 @@ class WithManyValues(Regression):
         super().__init__()
         self.normalizer, self.settings = ObservationNormalizer(3), Settings()
         self.offset, self.coefs, self.table = torch.zeros(3), {"a": 1.0}, np.ones(2, np.float32)
+        self.large = np.zeros(10_000, np.float32)
         self.dropout, self.step, self.last = nn.Dropout(0.5).eval(), 0, None
 
     def loss(self, x, y):
         scale = SCALE * self.shared * self.settings.weight * math.prod(self.coefs.values())
-        x = self.dropout(self.normalizer(x) + self.offset)
+        x = self.dropout(self.normalizer(x) + self.offset + torch.from_numpy(self.large)[1])
         return scale * super().loss(x, y * torch.from_numpy(self.table).sum())
 
 
@@ -213,6 +214,8 @@ CHANGES = {
     "array": lambda self: self.table.fill(3),
     "mode": lambda self: self.dropout.train(),
     "hook": lambda self: self.net[1].register_forward_hook(lambda _, __, out: 2 * out),
+    "gradient hook": lambda self: self.net[0].weight.register_hook(torch.neg),
+    "large array": lambda self: self.large.put(1, 5),
     "optimizer hook": lambda self: self.optimizer.register_step_post_hook(
         lambda *_: self.net[0].bias.data.zero_()
     ),
@@ -238,11 +241,97 @@ def test_new_tensors_and_unread_attributes_need_no_new_trace(monkeypatch):
     def script(learner, learn):
         for i in range(30):
             learner.offset, learner.step = torch.full([3], i / 10), i  # as in `optimizer.step`
+            learner.net[0].bias.data = learner.net[0].bias.data / 2
             learner.last = learn(*data(seed=i))
             yield learner.last
 
     assert_follows(WithManyValues, script)
     assert rehearse.call_count == 2  # without and with earlier gradients
+
+
+def test_only_the_keys_that_are_read_count_however_they_are_named():
+    class Weighted(Regression):
+        def __init__(self):
+            super().__init__()
+            self.options, self.mode = {"loss": 1.0, "up": 1.0, "down": 1.0, "calls": 0}, "down"
+
+        def loss(self, x, y):
+            scale = math.prod(self.options[key] for key in "up loss".split())  # noqa: SIM905
+            return super().loss(x, y) * scale * self.options[self.mode]
+
+    def script(learner, learn):
+        for i in range(9):
+            learner.options |= {"calls": i, "up": 1 + (i > 4), "down": 1 + (i > 6)}
+            yield learn(*data(seed=i))
+
+    assert len(assert_follows(Weighted, script)._plans) == 4
+
+
+def test_a_mode_that_is_set_inside_and_reset_outside_needs_no_new_trace():
+    class Training(WithManyValues):
+        def learn(self, x, y):
+            self.dropout.train()
+            return super().learn(x, y)
+
+    def script(learner, learn):
+        for i in range(8):
+            learner.dropout.eval()
+            yield learn(*data(seed=i)) | {"mode": torch.tensor(learner.dropout.training)}
+
+    assert [plan.graph.n_calls for _, plan in assert_follows(Training, script)._plans] == [8, 8]
+
+
+def test_a_function_that_needs_a_trace_for_each_call_runs_eagerly_and_says_so(monkeypatch):
+    monkeypatch.setattr(compiled, "_MAX_TRACES_IN_A_ROW", 4)
+
+    def script(learner, learn):
+        for i in range(8):
+            learner.table = learner.table + 1
+            yield learn(*data(seed=i))
+
+    with pytest.warns(RuntimeWarning, match='"self.table", which keeps changing.*runs eagerly'):
+        assert len(assert_follows(WithManyValues, script)._plans) == 4
+
+
+def test_numbers_are_followed_into_calls_that_take_python_numbers():
+    class Learner(Regression):
+        def __init__(self):
+            super().__init__()
+            self.target = copy.deepcopy(self.net)
+
+        def learn(self, x, y, v, step):
+            y = y.clamp(0.0, v) + torch.full_like(y, v) + torch.tensor([[v, 1]]).sum()
+            (slope,) = torch.autograd.grad(self.net(x.requires_grad_()).sum(), x)
+            terms = super().learn(x, y + slope[:, 0] + (step % 1e4 == 0))
+            for old, new in zip(self.target.parameters(), self.net.parameters(), strict=True):
+                torch.add(old.data * (1 - v), new.data, alpha=v, out=old.data)
+            return terms
+
+    def script(learner, learn):
+        for i in range(8):
+            yield learn(*data(seed=i), i / 10, 40_000_000 - 6 + i)
+
+    assert len(assert_follows(Learner, script)._graphs) == 1
+
+
+def test_an_optimizer_of_ones_own_follows_a_schedule():
+    class Own(torch.optim.Optimizer):
+        def __init__(self, weights):
+            super().__init__(weights, {"lr": 0.1})
+            self.count = 0
+
+        def step(self):
+            self.count += 1
+            for weight in self.param_groups[0]["params"]:
+                weight.data -= self.param_groups[0]["lr"] * weight.grad / self.count
+
+    def script(learner, learn):
+        learner.optimizer = Own(learner.net.parameters())
+        for i in range(8):
+            learner.optimizer.param_groups[0]["lr"] *= 0.9
+            yield learn(*data(seed=i))
+
+    assert len(assert_follows(Regression, script)._plans) == 2
 
 
 def test_numbers_and_flags_choose_between_two_optimizers():

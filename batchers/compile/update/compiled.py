@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,9 @@ MAX_GRAPHS = 8
 FIRST_CHECKS = 3
 CHECK_EVERY = 1009
 _MAX_PLANS = 32  # several can share a graph, as when a gradient exists in one and not in another
-_MAX_TRACES_IN_A_ROW = 16
+_MAX_TRACES_IN_A_ROW = 24  # tracing takes longer than the eager function, which then runs instead
+_TOO_MANY = "It may have up to {} graphs."
+_TOO_SLOW = "It has been traced again at every call, so it now runs eagerly."
 
 
 class CompiledUpdate:
@@ -42,7 +45,7 @@ class CompiledUpdate:
         self._function, self._reachable = function, Reachable(function)
         self._graphs: dict[str, Graph] = {}
         self._plans: list[tuple[Any, Plan]] = []  # with their signatures, the latest used first
-        self._traces_in_a_row = 0
+        self._misses_in_a_row = 0  # the calls since the last one that an existing plan served
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():  # another compiled function is calling this one
@@ -87,22 +90,26 @@ class CompiledUpdate:
                 why = why or failure
                 continue
             self._plans.insert(0, self._plans.pop(i))
-            self._traces_in_a_row = 0
+            self._misses_in_a_row = 0
             return result
 
+        self._misses_in_a_row += 1
+        if self._misses_in_a_row > _MAX_TRACES_IN_A_ROW and self._misses_in_a_row % CHECK_EVERY:
+            return _detached(call(leaves))
         with ONE_AT_A_TIME:
-            trace, sets_up = rehearse(call, leaves, self._reachable)
-            is_new = trace.key not in self._graphs
-            self._traces_in_a_row += bool(why)
-            if (
-                is_new and len(self._graphs) == MAX_GRAPHS
-            ) or self._traces_in_a_row > _MAX_TRACES_IN_A_ROW:
-                raise _too_many(why, leaves)
-            if is_new:
+            trace, set_up = rehearse(call, leaves, self._reachable)
+            if trace.key not in self._graphs:
+                if len(self._graphs) == MAX_GRAPHS:
+                    raise NotCompilable(
+                        *_cause_of_misses(why, leaves, _TOO_MANY.format(MAX_GRAPHS))
+                    )
                 self._graphs[trace.key] = _graph_for(trace)
             del trace.recorder
-        if sets_up:
-            return _pytree.tree_map_only(Tensor, Tensor.detach, call(leaves))
+        if self._misses_in_a_row == _MAX_TRACES_IN_A_ROW:
+            slow = NotCompilable(*_cause_of_misses(set_up or why, leaves, _TOO_SLOW))
+            warnings.warn(str(explanation(slow, self._function, "sped up", "")), RuntimeWarning, 3)
+        if set_up:
+            return _detached(call(leaves))
         plan = Plan(self._graphs[trace.key], trace, self._reachable)
         self._plans = [(signature, plan), *self._plans[: _MAX_PLANS - 1]]
         try:
@@ -169,7 +176,7 @@ def _outcome(trace: Trace, call: Call, leaves: list[Any]) -> dict[str, Tensor]:
     Adam turns the rounding error of a vanishing gradient into a full step.
     """
     rehearsal = Rehearsal(keeps_gradients=True)
-    with rehearsal.running(), rewrites.plain_kernels():
+    with rehearsal.running(), rewrites.plain_kernels(), trace.modes_restored():
         # Recomputing the weights lets the noise of `find_difference` tip a ReLU of the first layer.
         for weight in trace.weights:
             weight.data.copy_(weight.data * 1)
@@ -179,8 +186,10 @@ def _outcome(trace: Trace, call: Call, leaves: list[Any]) -> dict[str, Tensor]:
         grads = [*rehearsal.step_gradients, *(weight.grad for weight in trace.weights)]
         outcome |= {f"gradient {i}": grad for i, grad in enumerate(grads)}
         tensors = trace.tensors | {name: copies[i] for name, i in trace.arguments.items()}
+        optimizers = [stage.optimizer for stage in trace.stages if stage.optimizer]
+        stepped = {w for each in optimizers for group in each.param_groups for w in group["params"]}
         for name in (name for stage in trace.stages for name in stage.writes.values()):
-            if isinstance(x := tensors.get(name), Tensor) and not x.requires_grad:
+            if isinstance(x := tensors.get(name), Tensor) and x not in stepped:
                 outcome[f"a tensor {list(x.shape)} that is changed in place ({name})"] = x
         return {
             name: torch.atleast_1d(torch.as_tensor(value).detach()).double().clone()
@@ -213,22 +222,29 @@ def _flatten(value: Any, leaves: list[Any]) -> Any:
     if value is None or isinstance(value, bool | np.bool_ | str):
         return repr(value)
     raise TypeError(
-        f"An argument is a {type(value).__name__}, but a compiled update takes tensors, numbers and "
-        "DictTensors. Convert an array with torch.as_tensor. Let the function find modules, "
+        f"An argument is a {type(value).__name__}, but a compiled update takes tensors, numbers "
+        "and DictTensors. Convert an array with torch.as_tensor. Let the function find modules, "
         "optimizers and settings in its closure, or as attributes of self."
     )
 
 
-def _too_many(why: str | GuardFailed | None, leaves: list[Any]) -> NotCompilable:
+def _cause_of_misses(
+    why: str | GuardFailed | None, leaves: list[Any], consequence: str
+) -> tuple[Line | None, str, str]:
+    """The line, the cause and the remedy, for a call that no plan has fitted."""
     line: Line | None = None
     if isinstance(why, str):
-        cause = f'it reads "{why}", which keeps changing, and a graph holds it as a constant.'
+        cause = f'it may read "{why}", which keeps changing, and is a constant in a graph.'
         remedy = "Pass it as an argument, or keep it in a tensor that you change in place."
     elif why:
-        line, cause = why.guard.line, "Python reads a value here that keeps changing."
-        remedy = "Use torch's operations on the numbers among the arguments."
+        line, cause = why.guard.line, "this line needs a Python number, which keeps changing."
+        remedy = "Use the argument only in arithmetic with tensors, or keep it constant."
     else:
         shapes = list(dict.fromkeys(str(list(x.shape)) for x in leaves if isinstance(x, Tensor)))
         cause = f"its arguments have yet other shapes or flags now ({', '.join(shapes[:4])})."
         remedy = "Keep the shapes fixed: collect segments, or pad each batch to one size."
-    return NotCompilable(line, f"{cause} It may have up to {MAX_GRAPHS} graphs.", remedy)
+    return line, f"{cause} {consequence}", remedy
+
+
+def _detached(result: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, Tensor.detach, result)

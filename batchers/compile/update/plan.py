@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ...data.arrays import Array
 from .. import cache, onnx_runtime
 from ..captured import Change, Watch
 from ..reachable import Reachable
-from ..recording import view_of
+from ..recording import storage_of
 from . import optimizers
 from .recorder import Guard, Stage
 from .rehearsal import is_rehearsing
@@ -57,6 +58,7 @@ class Plan:
         self._optimizers = [stage.optimizer for stage in trace.stages if stage.optimizer]
         self._group_sizes = self._sizes_of_groups()
         self._guarded_numbers: list[Any] = []  # the last ones that passed the `number_guards`
+        self._traced_flags, self._layout = self._flags(), _layout(trace.tensors)
         self._bind()
 
     def fits_gradients(self) -> bool:
@@ -65,16 +67,21 @@ class Plan:
 
     def outdated_by(self) -> str | None:
         """The name of something that has changed so that the trace is no longer valid."""
-        if not self._watch.unchanged():
+        if self._flags() != self._traced_flags:
+            return "requires_grad, or a tensor's hooks"
+        if not self._watch.unchanged() or self._addresses != list(
+            map(Tensor.data_ptr, self._tensors)
+        ):
             changes = list(self._watch.changes())
             for change in changes:
                 if not self._is_new_tensor(change):
                     return change.path
-            new = {view_of(change.old): change.new for change in changes}
-            self.trace.tensors = {k: new.get(view_of(x), x) for k, x in self.trace.tensors.items()}
+            new = {id(change.old): change.new for change in changes}
+            tensors = {name: new.get(id(x), x) for name, x in self.trace.tensors.items()}
+            if _layout(tensors) != self._layout:
+                return changes[0].path if changes else "a tensor's memory"
+            self.trace.tensors = tensors
             self._bind()
-        if self._state_of_tensors() != self._tensor_state:
-            return "a tensor's memory or requires_grad"
         return "param_groups" if self._sizes_of_groups() != self._group_sizes else None
 
     def run(self, leaves: list[Any]) -> Any:
@@ -103,6 +110,8 @@ class Plan:
             for stage in self._stages[1:]:
                 stage.compute_after_step()
                 stage.commit(live)
+        for attributes, flag in trace.modes:
+            attributes["training"] = flag
         results = [
             torch.from_numpy(self._buffers[leaf].copy()) if isinstance(leaf, Result) else leaf
             for leaf in trace.results
@@ -133,47 +142,40 @@ class Plan:
             )
             for i, (stage, session) in enumerate(zip(trace.stages, sessions, strict=True))
         ]  # fmt: skip
-        self._watch = Watch(self._reachable, is_input=lambda _: True)
-        self._tensors = [
-            *trace.weights,
-            *(x for x in trace.tensors.values() if x not in trace.weights),
-        ]
-        self._tensor_state = self._state_of_tensors()
+        self._watch = Watch(self._reachable, is_input=lambda _: True, sample=None)
+        self._tensors = list(trace.tensors.values())
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
 
     def _is_new_tensor(self, change: Change) -> bool:
-        """Whether a tensor was replaced by one that can simply take its place in the graph."""
-        _, old, new = change
-        if not (type(old) is Tensor and type(new) is Tensor):
+        """Whether a tensor has new memory or was replaced, in a way that the graph can follow."""
+        old, new = change.old, change.new
+        if not (isinstance(old, Tensor) and type(new) is type(old)):
             return False
-        # If two names have referred to either tensor, the trace does not say which name was read.
-        views = [
-            view_of(x)
-            for x in self._watch.values
-            if isinstance(x, Tensor) and x.layout == torch.strided
-        ]
-        storages = {x.untyped_storage().data_ptr() for x in self._tensors}
-        return (
-            (old.shape, old.dtype, old.device, old.layout)
-            == (new.shape, new.dtype, new.device, new.layout)
-            and old.is_contiguous()
-            and new.is_contiguous()
-            and not (old.requires_grad or new.requires_grad)
-            and views.count(view_of(old)) == 1
-            and new.untyped_storage().data_ptr() not in storages
-            and not any(
-                name in self.trace.changing
-                for name, x in self.trace.tensors.items()
-                if view_of(x) == view_of(old)
-            )
-            and view_of(old) in map(view_of, self.trace.tensors.values())
-        )
+        is_input = any(old is x for x in self._tensors)
+        if old is new:
+            return is_input
+        # If two names referred to the tensor, the trace does not say which of them was read.
+        others = (x for x in self._watch.values if isinstance(x, Tensor) and not is_lazy(x))
+        has_one_name = sum(x.is_sparse or storage_of(x) == storage_of(old) for x in others) == 1
+        is_read = any(storage_of(x) == storage_of(old) for x in self._tensors)
+        is_alike = (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
+        is_weight = old.requires_grad or new.requires_grad or old in self.trace.weights
+        return has_one_name and is_alike and (not is_read or (is_input and not is_weight))
 
-    def _state_of_tensors(self) -> tuple[list[int], list[bool]]:
-        addresses = list(map(Tensor.data_ptr, self._tensors))
-        return addresses, [weight.requires_grad for weight in self.trace.weights]
+    def _flags(self) -> list[tuple[bool, int]]:
+        return [(w.requires_grad, len(w._backward_hooks or ())) for w in self.trace.weights]
 
     def _sizes_of_groups(self) -> list[int]:
         return [len(group["params"]) for each in self._optimizers for group in each.param_groups]
+
+
+def _layout(tensors: dict[str, Tensor]) -> list[Any]:
+    """The layout of each tensor, and which earlier one it shares its memory with."""
+    first: dict[int, str] = {}
+    return [
+        (x.shape, x.stride(), x.dtype, x.device, first.setdefault(storage_of(x), name))
+        for name, x in tensors.items()
+    ]
 
 
 class _BoundStage:
@@ -195,7 +197,9 @@ class _BoundStage:
         self._live_writes = [(target, values) for target, values in writes if target not in tensors]
         self._targets = [tensors[target].detach() for target, _ in writes if target in tensors]
         self._values = [values for target, values in writes if target in tensors]
-        self._grads = [(weight, name and buffers[name]) for weight, name in stage.grads.items()]
+        self._grads = [
+            (weight, buffers[name] if name else None) for weight, name in stage.grads.items()
+        ]
         if session:
             wrap = onnx_runtime.load().OrtValue.ortvalue_from_numpy
             self._binding = session.io_binding()

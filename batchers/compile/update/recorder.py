@@ -69,6 +69,7 @@ class UpdateRecorder(Recorder):
         self._levels: defaultdict[int, int] = defaultdict(int)
         self._inputs_in: defaultdict[int, list[Tensor]] = defaultdict(list)  # by their memory
         self._input_names: dict[tuple[Any, ...], str] = {}
+        self._arguments: set[str] = set()
         self._written: set[int] = set()  # the memory that this stage has written
         self._stepped: dict[int, int] = {}  # the stage after the last step that changed a memory
         self._outdated: set[int] = set()  # the part of it that the graph has not read again yet
@@ -96,7 +97,13 @@ class UpdateRecorder(Recorder):
         self._levels[storage_of(tensor)] = level
         node = self._add_source(tensor)
         self.number_nodes += [node] * (level < DATA)
+        self._arguments.add(node.name)
         return node.name
+
+    def outlives_call(self, tensor: Tensor) -> bool:
+        """False for a tensor that the call has made, and for the stand-in of an argument."""
+        name = self._input_names.get(view_of(tensor))
+        return name not in self._arguments if name else not self.knows(tensor)
 
     def changing_inputs(self) -> set[str]:
         """The names of the inputs whose tensors change during a call."""
@@ -131,6 +138,8 @@ class UpdateRecorder(Recorder):
         if self._step_depth:
             self._note_stepped(written_by(op, args, kwargs))
             return op(*args, **kwargs)
+        if op in rewrites.EXACT_ON_INTEGERS and self._levels[storage_of(args[0])] == NUMBERS:
+            args = rewrites.in_integers(*args)
         if rewrite := rewrites.for_operation(op, args, kwargs):
             with self:
                 return rewrite(*args, **kwargs)
@@ -208,8 +217,14 @@ class UpdateRecorder(Recorder):
         self._step_depth -= 1
 
     def _call(self, func: Any, args: Arguments, kwargs: Keywords) -> Any:
-        is_recorded = not (self._is_paused or self._step_depth)
-        return rewrites.call(func, args, kwargs) if is_recorded else func(*args, **kwargs)
+        if self._is_paused or self._step_depth:
+            return func(*args, **kwargs)
+        if func in (Tensor.__float__, Tensor.__int__, Tensor.__index__):
+            # `torch.FloatTensor([x])` reads a value so, in a way that `run` would not see.
+            self._read(aten._local_scalar_dense.default, args)
+            with self.paused():
+                return func(*args, **kwargs)
+        return rewrites.call(func, args, kwargs)
 
     def _add_source(self, tensor: Tensor) -> fx.Node:
         node = self.assign(tensor, self.add_input(tensor))
@@ -232,12 +247,13 @@ class UpdateRecorder(Recorder):
         stage = self.stages[-1]
         with self.paused():
             # The order of the outputs is part of the key, so it follows that of the inputs.
-            weights = self._rehearsal.weights
+            weights = {w: b for w, b in self._rehearsal.weights.items() if self.outlives_call(w)}
             for weight in sorted(weights, key=lambda w: self._input_names.get(view_of(w), "")):
                 before = weights[weight]
                 grad, last = weight.grad, self._grads.get(weight, before.grad)
-                is_own = grad is not None and not self._inputs_in[storage_of(grad)]
-                if grad is not last or (is_own and storage_of(grad) in self._written):
+                storage = None if grad is None else storage_of(grad)
+                is_edited = storage in self._written and not self._inputs_in.get(storage or 0)
+                if grad is not last or is_edited:
                     stage.grads[weight] = None if grad is None else self.add_output(grad)
                 self._grads[weight] = grad
             for tensor in [x for x in self.inputs.values() if storage_of(x) in self._written]:
@@ -252,7 +268,8 @@ class UpdateRecorder(Recorder):
         with self:
             tensor = args[0] if op is aten._local_scalar_dense.default else _as_bool(op, *args)
         node, level = self.node_of(tensor), self._levels[storage_of(tensor)]
-        guard = Guard(tensor.item(), users_line(inspect.currentframe()))
+        with self.paused():
+            guard = Guard(tensor.item(), users_line(inspect.currentframe()))
         if level == NUMBERS:
             self.number_nodes.append(self.graph.call_function(aten.clone.default, (node,)))
             self.number_guards[self.number_nodes[-1]] = guard
@@ -261,7 +278,8 @@ class UpdateRecorder(Recorder):
         elif level >= DATA:
             refuse_here(
                 "Python reads a tensor's value here, so a graph would keep its first value.",
-                "Choose between results with torch.where. To log a value, return its tensor.",
+                "Choose between results with torch.where, or do this after the call. To log a "
+                "value, return its tensor.",
             )
         return guard.value
 

@@ -14,7 +14,15 @@ from torch.optim.optimizer import (
 )
 from torch.overrides import TorchFunctionMode
 
-from ..recording import Arguments, DispatchMode, Keywords, storage_of, tensors_in, written_by
+from ..recording import (
+    Arguments,
+    DispatchMode,
+    Keywords,
+    storage_of,
+    tensors_in,
+    view_of,
+    written_by,
+)
 from ..refusals import refuse_here
 
 
@@ -116,7 +124,8 @@ class Rehearsal(DispatchMode):
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         state = {weight: dict(entries) for weight, entries in optimizer.state.items()}
-        self._optimizers.setdefault(optimizer, (state, list(map(dict, optimizer.param_groups))))
+        groups = list(map(dict, optimizer.param_groups))
+        self._optimizers.setdefault(optimizer, (dict(vars(optimizer)), state, groups))
         grads = [weight.grad for group in optimizer.param_groups for weight in group["params"]]
         if self._keeps_gradients:
             self.step_gradients += [grad.clone() for grad in grads if grad is not None]
@@ -126,6 +135,8 @@ class Rehearsal(DispatchMode):
 
     def _call(self, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            if view_of(args[0]) == view_of(args[1]):  # as after `weight.data += x`
+                return None
             refuse_here(
                 "it assigns to a tensor's data, which moves the tensor to other memory.",
                 "Write in place, with tensor.data.copy_(...).",
@@ -147,7 +158,8 @@ class Rehearsal(DispatchMode):
         for weight, before in self.weights.items():
             if weight.is_leaf:
                 weight.grad, weight.requires_grad = before
-        for optimizer, (state, groups) in self._optimizers.items():
+        for optimizer, (attributes, state, groups) in self._optimizers.items():
+            vars(optimizer).update(attributes)
             for weight in optimizer.state.keys() - state.keys():
                 del optimizer.state[weight]
             pairs = [(optimizer.state[weight], entries) for weight, entries in state.items()]

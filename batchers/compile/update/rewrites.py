@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...core.random_streams import GivenNoise, Kind, torch_noise
-from ..recording import Arguments, Keywords
+from ..recording import Arguments, Keywords, tensors_in
 from ..refusals import refuse_here
 
 aten = torch.ops.aten
@@ -17,6 +17,11 @@ Draw = Callable[[Callable[[], Tensor]], Tensor]
 
 _LEAVING_TORCH = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)
 _SCALED_BY_ALPHA = (torch.add, torch.sub, Tensor.add, Tensor.add_, Tensor.sub, Tensor.sub_)
+_CLAMPS = (torch.clamp, torch.clip, Tensor.clamp, Tensor.clamp_, Tensor.clip, Tensor.clip_)
+_CONSTRUCTORS = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
+EXACT_ON_INTEGERS = {
+    op.Scalar for op in (aten.remainder, aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
+}
 
 
 class _TorchNoise(GivenNoise):
@@ -36,7 +41,7 @@ def plain_kernels(draw: Draw = lambda sample: sample()) -> Iterator[None]:
 
     Attention is not fused, and the gradient of `x[i] = y` is taken by indexing, not by strides.
     """
-    by_indexing = torch.autograd._force_original_view_tracking(True)
+    by_indexing = torch.autograd._force_original_view_tracking(True)  # type: ignore[attr-defined]
     with by_indexing, _TorchNoise(draw), sdpa_kernel(SDPBackend.MATH):
         yield
 
@@ -48,14 +53,29 @@ def call(func: Any, args: Arguments, kwargs: Keywords) -> Any:
             "a tensor's values leave torch here, where a graph cannot follow them.",
             "Use torch's operations, or do this before or after the call.",
         )
+    # A number among the arguments is a tensor here, whose value torch would read in these calls.
     if func in _SCALED_BY_ALPHA and isinstance(kwargs.get("alpha"), Tensor) and len(args) == 2:
-        return func(args[0], args[1] * kwargs["alpha"])  # torch would read the value of `alpha`
+        return func(args[0], args[1] * kwargs["alpha"], **{**kwargs, "alpha": 1})
+    if func in _CLAMPS and len(list(tensors_in((args, kwargs)))) == 2:
+        x, *bounds = args
+        return func(x, *map(_bound, bounds), **{key: _bound(v) for key, v in kwargs.items()})
+    if func is torch.full_like and len(args) == 2 and isinstance(args[1], Tensor):
+        return torch.empty_like(args[0], **kwargs).copy_(args[1].detach())
+    if func in _CONSTRUCTORS and args and _lists_tensors(args[-1]):
+        dtype = kwargs.get("dtype") or (args[0].dtype if func is Tensor.new_tensor else None)
+        return torch.as_tensor(_stacked(args[-1]), dtype=dtype)
     if func is torch.nn.functional.one_hot:
         return _one_hot(*args, **kwargs)
     if func is torch.lstm:  # ONNX has no gradient of its fused kernel
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             return func(*args, **kwargs)
     return func(*args, **kwargs)
+
+
+def in_integers(count: Tensor, number: Any) -> Arguments:
+    """The operands of `step % 1e4` or the like. In float32, a large step would be rounded."""
+    is_whole = isinstance(number, float) and number.is_integer() and abs(number) < 2**62
+    return count, int(number) if is_whole and not count.is_floating_point() else number
 
 
 def for_operation(op: Any, args: Arguments, kwargs: Keywords) -> Callable[..., Any] | None:
@@ -101,6 +121,20 @@ def _one_by_one(name: str) -> Callable[..., Any]:
         return None if name.endswith("_") else results
 
     return loop
+
+
+def _bound(bound: Any) -> Any:
+    return torch.tensor(bound) if isinstance(bound, int | float) else bound
+
+
+def _lists_tensors(value: Any) -> bool:
+    return isinstance(value, list | tuple) and next(tensors_in(value), None) is not None
+
+
+def _stacked(value: Any) -> Tensor:
+    if isinstance(value, list | tuple):
+        return torch.stack(list(map(_stacked, value)))
+    return value.detach().reshape(()) if isinstance(value, Tensor) else torch.tensor(value)
 
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:

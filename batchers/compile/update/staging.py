@@ -53,8 +53,7 @@ def _split(graph: ir.Graph, n_stages: int) -> list[ir.Graph | None]:
     """Put each node in the first stage that needs it. An output's name begins with its stage."""
     for i, value in enumerate(graph.outputs):
         if value.producer() is None:  # it is a constant
-            node = ir.node("Identity", [value], graph=graph)
-            copy = graph.outputs[i] = node.outputs[0]
+            copy = graph.outputs[i] = ir.node("Identity", [value], graph=graph).outputs[0]
             name, value.name = value.name, f"constant{i}"
             copy.name, copy.shape, copy.type = name, value.shape, value.type
     stage_of: dict[ir.Value, int] = {}

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import numbers
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -40,6 +41,7 @@ class Trace:
         gradients: the inputs that are the `grad` of a weight, with that weight.
         tensors: the other inputs, except random ones: weights, buffers and constants.
         weights: each weight that was used, with its gradient before the call.
+        modes: the attributes of each module whose `training` flag the call sets, with that flag.
         numbers: the indices of the leaves that the `number_guards` may depend on.
         results: the leaves of the result. A `Result` stands for an output of the graph.
     """
@@ -61,7 +63,8 @@ class Trace:
         self.draws, self.first_stage = recorder.draws, recorder.first_stage
         self.changing = recorder.changing_inputs()
         self.layouts = {name: (x.shape, x.dtype) for name, x in recorder.inputs.items()}
-        self.weights = dict(rehearsal.weights)
+        self.weights = {w: b for w, b in rehearsal.weights.items() if recorder.outlives_call(w)}
+        self.modes: list[tuple[dict[str, Any], bool]] = []
         owners = {view_of(b.grad): w for w, b in self.weights.items() if b.grad is not None}
         others = recorder.inputs.keys() - self.arguments.keys() - self.draws.keys()
         inputs = {name: x for name, x in recorder.inputs.items() if name in others}
@@ -74,6 +77,16 @@ class Trace:
         ]
         outputs = {name: node.name for name, (node, _) in recorder.outputs.items()}
         self.key = cache.key_for(recorder.text(), outputs)
+
+    @contextlib.contextmanager
+    def modes_restored(self) -> Iterator[None]:
+        """A block after which the `modes` are as they were."""
+        before = [(attributes, attributes["training"]) for attributes, _ in self.modes]
+        try:
+            yield
+        finally:
+            for attributes, flag in before:
+                attributes["training"] = flag
 
     def _number_function(self) -> Callable[[list[Any]], list[Any]]:
         """A function of the arguments' leaves that computes the values of the `number_guards`."""
@@ -98,12 +111,12 @@ class Result(str):
     """The name of the graph's output that holds a tensor of the update's result."""
 
 
-def rehearse(call: Call, leaves: list[Any], reachable: Reachable) -> tuple[Trace, bool]:
+def rehearse(call: Call, leaves: list[Any], reachable: Reachable) -> tuple[Trace, str | None]:
     """Record `call(leaves)`, and leave everything as it was.
 
     Returns:
-        The trace, and whether the call sets something up in Python, such as a cache. The trace is
-            then that of a second call, and cannot be used yet.
+        The trace, and the name of anything that the call sets up in Python, such as a cache. The
+            trace is then that of a second call, and cannot be used yet.
     """
     for leaf in (leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad):
         raise NotCompilable(
@@ -129,12 +142,15 @@ def rehearse(call: Call, leaves: list[Any], reachable: Reachable) -> tuple[Trace
     ) from failure  # fmt: skip
 
 
-def _record_steady_call(call: Call, leaves: list[Any], state: "_PythonState") -> tuple[Trace, bool]:
+def _record_steady_call(
+    call: Call, leaves: list[Any], state: "_PythonState"
+) -> tuple[Trace, str | None]:
     def run_eagerly() -> None:
         with Rehearsal().running():
             call([leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves])
 
-    for is_second in (False, True):
+    set_up = None
+    for _ in range(2):
         rehearsal, first_snapshot = Rehearsal(), len(state.snapshots)
         generators = {name: content_hash(GLOBAL_GENERATORS[name]()) for name in FOREIGN_GENERATORS}
         with rehearsal.running(undo=False):
@@ -142,18 +158,23 @@ def _record_steady_call(call: Call, leaves: list[Any], state: "_PythonState") ->
         changes = [c for snapshot in state.snapshots[first_snapshot:] for c in snapshot.changes()]
         drawn = [k for k, v in generators.items() if content_hash(GLOBAL_GENERATORS[k]()) != v]
         drawn = [] if state.reachable.is_ready_made() else drawn  # then another thread has drawn
-        flags = any(w.requires_grad != b.requires_grad for w, b in rehearsal.weights.items())
-        if not (changes or drawn or flags):
+        modes = [change for change in changes if change.path.rpartition(".")[2] == "training"]
+        trace.modes = [(change.holder, change.new) for change in modes]
+        changed = [change.path for change in changes if not any(change is mode for mode in modes)]
+        if any(w.requires_grad != before.requires_grad for w, before in trace.weights.items()):
+            changed.append("requires_grad")
+        if not (changed or drawn):
             if state.reachable.has_executed("random"):
                 refuse_new_generators(run_eagerly, _HOW_TO_DRAW)
-            return trace, is_second
+            return trace, set_up
+        set_up = [*changed, *drawn][0]
     for name in drawn:
         line = line_that_changes(lambda: content_hash(GLOBAL_GENERATORS[name]()), run_eagerly)  # noqa: B023
         cause = f"it draws {name} random numbers, which a graph cannot repeat."
         raise NotCompilable(line, cause, _HOW_TO_DRAW)
-    path, value = changes[0][:2] if changes else ("requires_grad", None)
+    path = changed[0]
     line = line_that_changes(functools.partial(state.fingerprint, path), run_eagerly)
-    if isinstance(value, GENERATORS):
+    if any(change.path == path and isinstance(change.old, GENERATORS) for change in changes):
         cause = f'it draws from the generator "{path}", which a graph cannot repeat.'
         raise NotCompilable(line, cause, _HOW_TO_DRAW)
     raise NotCompilable(
@@ -191,9 +212,12 @@ class _PythonState:
         while self.snapshots:
             self.snapshots.pop().restore()
 
-    def fingerprint(self, path: str) -> list[tuple[int, int]]:
+    def fingerprint(self, path: str) -> list[tuple[int, ...]]:
         values = (holder.get(key) for each, holder, key in self.reachable if each == path)
-        return [(id(value), checksum(value)) for value in values]
+        return [
+            (id(value), checksum(value), *map(id, value if isinstance(value, deque) else ()))
+            for value in values
+        ]
 
 
 def is_number(leaf: Any) -> bool:
