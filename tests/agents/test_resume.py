@@ -209,7 +209,7 @@ def test_a_run_that_is_killed_again_and_again_ends_as_one_that_was_not(tmp_path)
 @posix
 @pytest.mark.parametrize("how", ["SIGINT", pytest.param("SIGTERM", marks=pytest.mark.course)])
 def test_a_running_run_is_not_resumed_and_a_signal_saves_it(tmp_path, how):
-    words = "train a2c CartPole-v1 --steps 999999999 --eval-every 999999999 --logdir run"
+    words = "train a2c CartPole-v1 --steps 99999999 --eval-every 99999999 --no-compile --logdir run"
     code = f"from batchers.agents.cli import main; sys.exit(main({words.split()}))"
     with script(tmp_path, code) as process:
         assert eventually((tmp_path / "run/last.pt").exists, 100)
