@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._utils.validation import fraction, whole_number
-from ..data.dict_tensor import DictTensor, unchecked
+from ..data.dict_tensor import DictTensor, take_rows, unchecked
 from ..data.schema import is_produced
 from ..data.temporal import TemporalDictTensor, streams_of
 
@@ -78,12 +78,12 @@ class NStep:
 
         ready = (horizon == self.n) | closed[last] | flush_all
         first, last = ready.nonzero()[:, 0], last[ready]
-        result = {k: v[last if is_produced(k) else first] for k, v in steps.items()}
+        result = {k: take_rows(v, last if is_produced(k) else first) for k, v in steps.items()}
         del result["_stream"]
         result["_reward"] = total[first]
         discount = self.gamma ** horizon[first].to(total.dtype)
         result["_discount"] = discount.masked_fill(result["_terminated"].bool(), 0)
-        self._pending = steps[~ready]
+        self._pending = steps[(~ready).nonzero()[:, 0]]
         return unchecked(result)
 
 

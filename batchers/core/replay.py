@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._utils.validation import whole_number
 from ..data import schema
-from ..data.dict_tensor import DictTensor, unchecked
+from ..data.dict_tensor import DictTensor, take_rows, unchecked
 from ..data.temporal import TemporalDictTensor
 from .agent import Agent, reset_rows
 from .random_streams import is_compiling
@@ -200,7 +200,7 @@ def _with_fixed_shapes(
     row = torch.where(lengths > 0, torch.arange(n), lengths.argmax())
     t = torch.arange(n_timesteps).minimum(lengths[row, None] - 1)
     index = (row[:, None] * n_timesteps + t).T.flatten()  # ordered by time
-    steps = unchecked({k: v.flatten(0, 1).index_select(0, index) for k, v in batch.items()})
+    steps = unchecked({k: take_rows(v.flatten(0, 1), index) for k, v in batch.items()})
     agent_info, each_step = agent_info[row], torch.arange(n).repeat(n_timesteps)
     observation, states = _observation(steps), []
     if initial:

@@ -116,8 +116,8 @@ class DictTensor(Mapping[str, Tensor]):
             except KeyError:
                 raise KeyError(f"No key {index!r}. {self._missing_key_hint(index)}") from None
         rows = _row_index(index)
-        if _can_index_select(rows):  # which is three times as fast
-            return self._map(lambda x: x.index_select(0, rows) if x.is_cpu else x[rows])
+        if _can_index_select(rows):
+            return self._map(lambda tensor: take_rows(tensor, rows))
         return self._map(lambda tensor: tensor[rows])
 
     def __iter__(self) -> Iterator[str]:
@@ -195,6 +195,12 @@ def on_device(tensor: Tensor, device: torch.device | str, non_blocking: bool = F
     if tensor.dtype == torch.float64 and str(device).startswith("mps"):
         tensor = tensor.float()
     return tensor.to(device, non_blocking=non_blocking)
+
+
+def take_rows(tensor: Tensor, index: Tensor) -> Tensor:
+    """`tensor[index]`, for indices `[n]` that are not negative. It is three times as fast."""
+    has_kernel = tensor.is_cpu and tensor.dtype not in (torch.uint16, torch.uint32, torch.uint64)
+    return tensor.index_select(0, index) if has_kernel else tensor[index]
 
 
 def compact(tensor: Tensor) -> Tensor:

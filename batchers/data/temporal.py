@@ -96,8 +96,8 @@ class TemporalDictTensor(DictTensor):
 
     def valid_steps(self) -> DictTensor:
         """All valid steps, row after row, `[lengths.sum(), ...]`."""
-        index = self.mask().nonzero(as_tuple=True)
-        return unchecked({key: tensor[index] for key, tensor in self.items()})
+        index = self.mask().flatten().nonzero()[:, 0]
+        return unchecked({key: tensor.flatten(0, 1) for key, tensor in self.items()})[index]
 
     def to_pandas(self) -> pd.DataFrame:
         """A DataFrame with one line per valid step: `row`, `t`, every key, and every key of `info`.

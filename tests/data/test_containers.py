@@ -154,3 +154,11 @@ def test_a_missing_key_says_where_to_look(key, advice):
         TemporalDictTensor({"frame/0": torch.ones(1, 1)}, info={"seed": torch.ones(1)})[key]
     with pytest.raises(KeyError, match="If this is agent_info"):
         DictTensor()[key]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bool, torch.uint16, torch.uint64])
+@pytest.mark.parametrize("rows", [[2, 0], [-1, 0]])
+def test_rows_are_taken_in_any_dtype(dtype, rows):
+    values = torch.tensor([0, 1, 1]).to(dtype)
+    taken = DictTensor({"x": values})[torch.tensor(rows)]["x"]
+    assert taken.dtype == dtype and taken.tolist() == [1, 0]

@@ -15,7 +15,7 @@ from .. import cache, onnx_runtime
 from ..captured import Change, Watch
 from ..reachable import Reachable
 from ..recording import storage_of
-from . import optimizers
+from .optimizers import Stepper
 from .recorder import Guard, Stage
 from .rehearsal import is_rehearsing
 from .trace import Result, Trace
@@ -190,6 +190,8 @@ class _BoundStage:
         loads: list[tuple[Array, Array]],
     ) -> None:
         self._session, self._loads, self._optimizer = session, loads, stage.optimizer
+        if stage.optimizer:
+            self._step = Stepper(stage.optimizer)
         self._guards = [(buffers[name], guard) for name, guard in stage.guards.items()]
         writes = [
             (target, torch.from_numpy(buffers[name])) for name, target in stage.writes.items()
@@ -245,7 +247,7 @@ class _BoundStage:
         for weight, buffer in self._grads:  # each is a new tensor, as after `backward`
             weight.grad = None if buffer is None else torch.from_numpy(buffer.copy())
         if self._optimizer:
-            self._optimizer.step() if is_rehearsing() else optimizers.step(self._optimizer)
+            (self._optimizer.step if is_rehearsing() else self._step)()
 
 
 @contextlib.contextmanager

@@ -109,11 +109,14 @@ class UpdateRecorder(Recorder):
         """The names of the inputs whose tensors change during a call."""
         return {name for name, x in self.inputs.items() if storage_of(x) in self._changing}
 
-    def add_output(self, tensor: Tensor, stage: int = -1) -> str:
-        """Output the present values of `tensor`, by the end of `stage`. Returns the name."""
+    def add_output(self, tensor: Tensor) -> str:
+        """Output the present values of `tensor`. The name begins with the stage that computes it.
+
+        That is the first stage that can, so the last stage often needs no graph.
+        """
         with self.paused():
-            name = f"{stage % len(self.stages)}/{len(self.outputs)}"
             node = self.graph.call_function(aten.clone.default, (self.node_of(tensor),))
+            name = f"{max(self._levels[storage_of(tensor)] - DATA, 0)}/{len(self.outputs)}"
             self.outputs[name] = node, tensor
         return name
 
@@ -274,7 +277,7 @@ class UpdateRecorder(Recorder):
             self.number_nodes.append(self.graph.call_function(aten.clone.default, (node,)))
             self.number_guards[self.number_nodes[-1]] = guard
         elif level >= DATA and tensor.dtype == torch.bool and _is_library_check():
-            self.stages[level - DATA].guards[self.add_output(tensor, level - DATA)] = guard
+            self.stages[level - DATA].guards[self.add_output(tensor)] = guard
         elif level >= DATA:
             refuse_here(
                 "Python reads a tensor's value here, so a graph would keep its first value.",
