@@ -10,9 +10,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from ._utils.validation import fraction
+from .data.arrays import Array
 from .data.temporal import TemporalDictTensor, streams_of
 
 __all__ = ["ObservationNormalizer", "RewardNormalizer"]
@@ -64,29 +66,26 @@ class ObservationNormalizer(nn.Module):
             )
         if not len(x):
             return
-        values = x.cpu().double().numpy()
+        # This runs in NumPy, whose small operations take a fraction of the time of torch's.
+        values = _float64(x)
         if not (largest := np.abs(values).max(initial=0)) <= _LARGEST:
             raise ValueError(
                 f"observe got a value of size {largest:g}. NaN, infinity or anything beyond "
                 f"{_LARGEST:g} would corrupt the statistics permanently. Have the environment give "
                 "finite observations and rewards of an ordinary size."
             )
-        rounded = torch.stack([self.mean, self.std])
-        mean, std = rounded.cpu().double().numpy() + self.rounding.cpu().double().numpy()
-        self.count += len(x)
+        mean, std = np.array([_float64(self.mean), _float64(self.std)]) + _float64(self.rounding)
+        count = self.count.item() + len(values)
         # The pooled variance of Chan, Golub and LeVeque (1979).
-        weight, delta = len(x) / int(self.count), values.mean(0) - mean
+        weight, delta = len(values) / count, values.mean(0) - mean
         std = np.sqrt((1 - weight) * (std**2 + weight * delta**2) + weight * values.var(0))
         mean = mean + weight * delta
         varies = std > 1e-7 * np.abs(mean) + 1e-12  # by more than rounding error
-        self.epsilon.copy_(
-            torch.tensor(np.where(varies, np.minimum(std / 100, _EPSILON), _EPSILON))
-        )
-        exact = torch.from_numpy(np.stack([mean, std]))
-        rounded = exact.to(rounded.dtype)
-        self.mean.copy_(rounded[0])
-        self.std.copy_(rounded[1])
-        self.rounding.copy_(exact - rounded)
+        _assign(self.epsilon, np.where(varies, np.minimum(std / 100, _EPSILON), _EPSILON))
+        _assign(self.count, count)
+        _assign(self.mean, mean)
+        _assign(self.std, std)
+        _assign(self.rounding, [mean - _float64(self.mean), std - _float64(self.std)])
 
 
 class RewardNormalizer(nn.Module):
@@ -129,3 +128,11 @@ class RewardNormalizer(nn.Module):
             latest[env] = x
         self.sums.observe(torch.tensor(sums, dtype=torch.float64))
         self.running |= latest
+
+
+def _float64(x: Tensor) -> Array:
+    return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True).astype(np.float64)
+
+
+def _assign(buffer: Tensor, values: ArrayLike) -> None:
+    buffer.copy_(torch.from_numpy(np.asarray(values)))

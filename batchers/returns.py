@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ._utils.validation import require_fraction
+from .core.random_streams import is_compiling
 from .data.temporal import TemporalDictTensor
 
 __all__ = ["discounted_returns", "gae", "q_target", "td_target", "unified_returns", "vtrace"]
@@ -237,6 +238,13 @@ def _sum_backwards(terms: Tensor, discount: float, continues: Tensor, mask: Tens
     # `torch.where`, unlike a multiplication by zero, stops a NaN in the padding or in the next
     # episode from spreading.
     terms = torch.where(mask, terms, 0.0)
+    if is_compiling():
+        # A graph would repeat the loop below for every step. Doubling the span that each sum covers
+        # gives the same result in log T rounds.
+        for span in (2**i for i in range((terms.shape[1] - 1).bit_length())):
+            terms = terms + discount**span * torch.where(continues, terms.roll(-span, 1), 0)
+            continues = continues & continues.roll(-span, 1)
+        return terms
     sums, stops, zero = list(terms.unbind(1)), (~continues).unbind(1), terms.new_zeros(())
     for t in reversed(range(len(sums) - 1)):
         sums[t] = sums[t].add(torch.where(stops[t], zero, sums[t + 1]), alpha=discount)

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchers import TemporalDictTensor
+from batchers.core.random_streams import GivenNoise
 from batchers.returns import discounted_returns, gae, q_target, td_target, vtrace
 from tests.helpers import close, spoiled, steps
 
@@ -127,3 +128,15 @@ def test_on_policy_vtrace_is_gae_at_lambda_one():
     target, advantage = vtrace(batch, value, after, torch.zeros(1, 5), 0.9)
     close(advantage, gae(batch, value, after, 0.9, 1.0))
     close(target, advantage + value)
+
+
+@pytest.mark.parametrize("n_timesteps", [1, 2, 5, 16, 37])
+def test_the_sums_of_a_compiled_graph_are_those_of_the_loop(n_timesteps):
+    size = 20, n_timesteps
+    ends = {key: torch.rand(size) < 0.05 for key in ("_terminated", "_truncated")}
+    lengths = torch.randint(n_timesteps + 1, size[:1]).maximum(torch.arange(20) % 2 * n_timesteps)
+    batch = TemporalDictTensor({"_reward": torch.randn(size), **ends}, lengths)
+    batch["_reward"][~batch.mask()] = torch.nan
+    with GivenNoise([]):  # as while compiling
+        found = discounted_returns(batch, 0.9)
+    close(found, discounted_returns(batch, 0.9))

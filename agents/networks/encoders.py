@@ -104,7 +104,7 @@ class _SharedEncoder(nn.Module):
 
 def observe(batch: TemporalDictTensor, *networks: nn.Module) -> None:
     """Update the observation normalisation of `networks` with the frames of `batch`."""
-    mask = batch.mask()
+    mask = None if set(batch.lengths.tolist()) <= {batch.n_timesteps()} else batch.mask()
     # A user's agent updates the statistics of its own layers.
     layers = ([net] if isinstance(net, UserAgent) else net.modules() for net in networks)
     for module in itertools.chain(*layers):
@@ -114,7 +114,7 @@ def observe(batch: TemporalDictTensor, *networks: nn.Module) -> None:
             for key, encoder in zip(module.spaces, module, strict=True):
                 scale = encoder.numbers if isinstance(encoder, Image) else encoder
                 if isinstance(scale, Standardized):
-                    frames = batch[key].flatten(0, 1) if mask.all() else batch[key][mask]
+                    frames = batch[key].flatten(0, 1) if mask is None else batch[key][mask]
                     frames = _input(encoder, frames)
                     scale.observe(encoder.pixels(frames) if isinstance(encoder, Image) else frames)
 

@@ -18,6 +18,7 @@ from batchers import prestart_workers
 from ..settings.config import TrainingConfig, seed_for
 
 _RNG_LOCK = threading.RLock()
+_contenders: list[int] = []  # the threads that hold the lock or wait for it
 
 
 def seed_generators(seed: int) -> None:
@@ -73,8 +74,19 @@ def seeded(config: TrainingConfig) -> Iterator[None]:
 @contextlib.contextmanager
 def exclusive_rng() -> Iterator[None]:
     """Lock the global generators against runs in other threads, and restore their state after."""
-    with _RNG_LOCK, _restored():
-        yield
+    _contenders.append(threading.get_ident())
+    try:
+        with _RNG_LOCK, _restored():
+            yield
+    finally:
+        _contenders.remove(threading.get_ident())
+
+
+def let_others_draw() -> None:
+    """Inside `exclusive_rng`, give a run in another thread its turn, if there is one."""
+    if len(set(_contenders)) > 1:
+        with released_rng():
+            pass
 
 
 @contextlib.contextmanager

@@ -49,7 +49,7 @@ def train_on_policy(
             # In a turn-based game, a batch has no rows while every move still awaits its outcome.
             while not batch.n_elems():
                 batch = collect()
-            local_steps = int(batch.lengths.sum())
+            local_steps = sum(batch.lengths.tolist())
             n_new = sum(all_gather(local_steps))  # summed over all ranks
             with gradient_weight(local_steps):
                 learner.store(batch)

@@ -36,17 +36,21 @@ class Metrics:
 
     def add(self, batch: TemporalDictTensor, metrics: Mapping[str, Tensor | float]) -> None:
         """Add the episodes that end in `batch`, and the algorithm's `metrics`, from all ranks."""
-        done = batch["_done"]
-        local = {name: batch[f"_episode_{name}"][done].tolist() for name in ("return", "length")}
+        done = batch["_done"].numpy(force=True)
+
+        def at_ends(key: str, where: Any = done) -> list[Any]:
+            return batch[key].numpy(force=True)[where].tolist()  # faster than torch, on few values
+
+        local = {name: at_ends(f"_episode_{name}") for name in ("return", "length")}
         for key in self._info_keys:
             name = key.removesuffix("?")
             if batch[name].ndim == 2:  # one number per step
-                is_present = batch[f"_{key}"] if key != name else done
-                local[f"info/{name}"] = batch[f"_{name}"][done & is_present].double().tolist()
+                is_present = batch[f"_{key}"].numpy(force=True) if key != name else done
+                local[f"info/{name}"] = list(map(float, at_ends(f"_{name}", done & is_present)))
         # Once any episode has reported `is_success`, one that does not report it counts as a
         # failure.
-        if SUCCESS in batch and (self.recent_successes or batch[f"_{SUCCESS}?"][done].any()):
-            local["success_rate"] = batch[f"_{SUCCESS}"][done].double().tolist()
+        if SUCCESS in batch and (self.recent_successes or any(at_ends(f"_{SUCCESS}?"))):
+            local["success_rate"] = list(map(float, at_ends(f"_{SUCCESS}")))
         for name, value in metrics.items():
             local[name] = [value.item() if isinstance(value, Tensor) else value]
         for rank_values in all_gather(local):

@@ -16,7 +16,8 @@ def require_learnable(batch: TemporalDictTensor, keys: Iterable[str], name: str,
         values = batch[key]
         if not (values.is_floating_point() and values.numel()):
             continue
-        if all(abs(end.item()) <= _MAX_MAGNITUDE for end in values.aminmax()):
+        array = values.numpy(force=True)
+        if all(abs(float(end)) <= _MAX_MAGNITUDE for end in (array.min(), array.max())):
             continue
         invalid = ~(values.abs() <= _MAX_MAGNITUDE)
         if key.startswith("_frame"):  # nothing is learned from the frame after a termination

@@ -5,6 +5,7 @@ import inspect
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from statistics import fmean
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -20,7 +21,7 @@ from .checkpoints import storable
 from .compiling import Compiling
 from .distributed import device_of_rank, process_group
 from .folder import create_run, last_checkpoint, load_state, locked, write_config
-from .global_rng import generator_states, released_rng, seeded, set_generator_states
+from .global_rng import generator_states, let_others_draw, seeded, set_generator_states
 from .in_flight import InFlight
 from .learner import BaseLearner
 from .learner_state import LearnerState
@@ -204,10 +205,10 @@ class Run:
 
         Call it last, after `batcher.update`, and with no request of your own pending.
         """
-        self.n_new = sum(all_gather(int(batch.lengths.sum())))
+        self.n_new = sum(all_gather(sum(batch.lengths.tolist())))
         self.step += self.n_new
         # The lag leaves out the update that was just sent, which has learned from this batch.
-        lag = self._batcher.policy_version - 1 - batch.info["policy_version"].double().mean()
+        lag = self._batcher.policy_version - 1 - fmean(batch.info["policy_version"].tolist() or [0])
         lag /= 2 if self._callbacks else 1  # `_run_callbacks` sends the weights a second time
         self._metrics.add(batch, ({"policy_lag": lag} if batch.n_elems() else {}) | metrics)
         asked_to_end = self._run_callbacks(batch)
@@ -230,8 +231,7 @@ class Run:
             self._can_save, self._signals.received = True, next(filter(None, signals))
             self._signals.check()
         self._can_save = False
-        with released_rng():
-            pass  # a run in another thread can now take its turn with the global generators
+        let_others_draw()
 
     def __exit__(self, error: type[BaseException] | None, *details: Any) -> None:
         monitor = self._monitor

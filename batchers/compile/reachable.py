@@ -76,13 +76,14 @@ class Reachable:
     def __init__(self, root: Any) -> None:
         self._root = root
         self.code: list[types.CodeType] = []
-        self._executed: dict[types.CodeType, str] = {}  # with the name of its module
+        # Code is keyed by its id, since hashing it is slow. Each comes with the name of its module.
+        self._executed: dict[int, tuple[types.CodeType, str]] = {}
         self._globals: dict[tuple[int, str], Holder] = {}
         self._user_names: set[str] = set()  # the attributes that the user's code names
         self._library_names: set[str] = set()
         self._called = {"forward", "__call__", "__wrapped__"}  # attributes that are only called
         self._strings: set[str] = set()  # the strings that the code has used, which may be keys
-        self._looking_up: set[types.CodeType] = set()  # the code that uses `getattr` or the like
+        self._looking_up: set[int] = set()  # the code that uses `getattr` or the like
         self._takes_all_values = False  # whether the user's code may read a dict without its keys
         self._unnamed: set[Any] = set()  # the attributes that the last iteration passed over
 
@@ -91,13 +92,15 @@ class Reachable:
         """Add the code that runs in the block. `on_growth` runs before code that reaches more."""
 
         # A signal handler, such as a profiler's, may interrupt the block without being part of it.
-        handlers = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
+        handlers = {
+            id(getattr(signal.getsignal(n), "__code__", None)) for n in signal.valid_signals()
+        }
 
         def on_call(frame: types.FrameType, *_: object) -> Any:
-            is_new = frame.f_code not in self._executed and not _is_aside(frame, handlers)
+            is_new = id(frame.f_code) not in self._executed and not _is_aside(frame, handlers)
             if is_new and self._add(frame.f_code, frame.f_globals):
                 on_growth()
-            is_users = frame.f_code in self._executed and is_user_code(frame.f_code.co_filename)
+            is_users = is_user_code(frame.f_code.co_filename) and id(frame.f_code) in self._executed
             return on_line if is_users else None
 
         def on_line(frame: types.FrameType, *_: object) -> Any:
@@ -105,7 +108,7 @@ class Reachable:
             strings = {value for value in frame.f_locals.values() if isinstance(value, str)}
             new = strings - self._strings
             self._strings |= strings
-            if frame.f_code in self._looking_up:
+            if id(frame.f_code) in self._looking_up:
                 new |= strings - self._user_names
                 self._user_names |= strings
             if not self._unnamed.isdisjoint(new):
@@ -123,12 +126,12 @@ class Reachable:
 
     def is_ready_made(self) -> bool:
         """Whether none of the user's own code has run, but only the built-in agents'."""
-        modules = (name for code, name in self._executed.items() if is_user_code(code.co_filename))
+        modules = (name for code, name in self._executed.values() if is_user_code(code.co_filename))
         return all(name.startswith("batchers.") for name in modules)
 
     def has_executed(self, module: str) -> bool:
         """Whether any code of the module with this name has run."""
-        return module in self._executed.values()
+        return any(name == module for _, name in self._executed.values())
 
     def __iter__(self) -> Iterator[Member]:
         self._unnamed = set()
@@ -146,7 +149,7 @@ class Reachable:
     def _add(self, code: types.CodeType, namespace: Holder) -> bool:
         """Collect the names in `code`. Returns whether they may reach further values."""
         is_user, module = is_user_code(code.co_filename), str(namespace.get("__name__"))
-        self._executed[code] = module
+        self._executed[id(code)] = code, module
         if not (is_user or (module.startswith(_WATCHED) and not module.startswith(_MACHINERY))):
             return False
         self.code.append(code)
@@ -154,7 +157,7 @@ class Reachable:
         self._strings |= strings
         has_grown = not self._unnamed.isdisjoint({*code.co_names, *strings})
         if is_user and _LOOKUPS_BY_STRING.intersection(code.co_names):
-            self._looking_up.add(code)
+            self._looking_up.add(id(code))
             self._user_names |= strings
         for instruction in dis.get_instructions(code):
             name = instruction.argval
@@ -248,7 +251,7 @@ class Reachable:
         return attributes, names
 
 
-def _is_aside(frame: types.FrameType | None, handlers: set[Any]) -> bool:
+def _is_aside(frame: types.FrameType | None, handlers: set[int]) -> bool:
     """Whether `frame` runs within an import, one of the signal `handlers` or an optimizer's step.
 
     None of these is part of a graph.
@@ -256,7 +259,7 @@ def _is_aside(frame: types.FrameType | None, handlers: set[Any]) -> bool:
     while frame:
         name = frame.f_code.co_name
         is_step = name == "step" and isinstance(frame.f_locals.get("self"), torch.optim.Optimizer)
-        if is_step or name == "_find_and_load" or frame.f_code in handlers:
+        if is_step or name == "_find_and_load" or id(frame.f_code) in handlers:
             return True
         frame = frame.f_back
     return False
