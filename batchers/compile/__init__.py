@@ -1,1 +1,1 @@
-"""Compiles an agent to an ONNX graph, runs it in ONNX Runtime, and checks it against PyTorch."""
+"""Compiles agents and updates to graphs for ONNX Runtime, and checks them against PyTorch."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._utils.validation import whole_number
 from ..data import schema
@@ -17,6 +17,7 @@ from .random_streams import is_compiling
 from .sequences import pieces_of
 
 Tensors = dict[str, Tensor]
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
 
 
 class Tracker(Protocol):
@@ -190,13 +191,14 @@ def _with_fixed_shapes(
     A compiled update needs that. In the padding the agent repeats its row's last valid step, and an
     empty row repeats the longest one. Those outputs are then replaced by zeros.
     """
-    mask, lengths, (n, n_timesteps) = batch.mask(), batch.lengths, batch.mask().shape
-    has_batch_statistics = (
-        isinstance(layer, torch.nn.modules.batchnorm._BatchNorm) and layer.training
-        for layer in agent.modules()
-    )
-    if any(has_batch_statistics) and not mask.all():
-        mask.nonzero()  # which is refused, since the repeated steps would enter the statistics
+    mask, lengths = batch.mask(), batch.lengths
+    n, n_timesteps = mask.shape
+    layers = (layer for layer in agent.modules() if isinstance(layer, _BATCH_NORMS))
+    if any(layer.training for layer in layers) and not mask.all():
+        raise ValueError(
+            "A compiled replay also computes the padding, which would enter the statistics of this "
+            "agent's batch norm. Put that layer in eval mode, or leave compile_update out."
+        )
     row = torch.where(lengths > 0, torch.arange(n), lengths.argmax())
     t = torch.arange(n_timesteps).minimum(lengths[row, None] - 1)
     index = (row[:, None] * n_timesteps + t).T.flatten()  # ordered by time

@@ -1,5 +1,6 @@
 """A graph is checked for as long as it runs: it matches the agent, or the batcher raises."""
 
+import signal
 import sys
 import types
 
@@ -204,3 +205,19 @@ def test_an_observation_outside_its_space_gets_the_eager_error(space, valid, out
         batcher.collect()
         with pytest.raises(ValueError, match=r'The observation "frame" is .*, which is not in'):
             batcher.collect()
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGUSR1"), reason="needs POSIX signals")
+def test_what_a_signal_handler_reads_is_not_watched():
+    agent = Reads()
+
+    def step():
+        signal.raise_signal(signal.SIGUSR1)
+        agent({}, {"reward": torch.zeros(2)}, {})
+
+    previous = signal.signal(signal.SIGUSR1, lambda *_: CONFIG.learning_rate)
+    try:
+        paths = Captured(agent, step).values()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert f"{__name__}.CONFIG.scale" in paths and f"{__name__}.CONFIG.learning_rate" not in paths

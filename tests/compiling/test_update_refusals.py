@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from batchers import compile_update, losses
+from batchers import Agent, TemporalDictTensor, compile_update, losses, replay
 from batchers.compile.update import compiled
 from batchers.compile.update.decompositions import DECOMPOSITIONS
 from tests.compiling.updates import Regression, assert_same, data, state_of
@@ -255,3 +255,17 @@ class TestWithGraphs:
         nn.init.ones_(layer.weight)
         compile_update(lambda x: layer(x).relu().sum().backward())(torch.tensor([[1.0, -1.0]]))
         assert layer.weight.grad.tolist() == [[1, -1]]
+
+
+def test_batch_norm_is_refused_in_a_replay_of_padded_rows():
+    class Normalising(Agent):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(1)
+
+        def forward(self, state, observation, agent_info):
+            return {"value": self.norm(observation["frame"])}, state
+
+    agent, batch = Normalising(), TemporalDictTensor({"frame": torch.randn(2, 3, 1)}, [3, 2])
+    with pytest.raises(ValueError, match=r"batch norm\. Put that layer in eval mode"):
+        compile_update(lambda batch: replay(agent, batch))(batch)

@@ -3,7 +3,8 @@
 A small network's update is hundreds of tiny operations, and torch spends more time on dispatching
 them than on computing them. So the function is run once, as a rehearsal that is then undone, and
 its operations are recorded (`recorder.py`). The recording is translated to ONNX (`staging.py`), and
-bound to the function's own tensors (`plan.py`). `compiled.py` decides which plan fits each call.
+bound to the function's own tensors (`plan.py`). `compiled.py` decides which plan fits each call,
+and now and then compares it with the eager function (`checking.py`).
 
 Optimizers are not translated. Each `optimizer.step()` ends a *stage* of the graph, and the real
 optimizer runs between two stages. Its learning rate and its state therefore need no special care.

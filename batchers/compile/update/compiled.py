@@ -11,16 +11,15 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
+from ..._utils.interrupts import uninterrupted
 from ...core.random_streams import is_compiling
 from ...data.dict_tensor import DictTensor
 from ...data.temporal import TemporalDictTensor
 from .. import cache
-from ..comparison import find_difference
 from ..reachable import Reachable
 from ..refusals import ONE_AT_A_TIME, Line, NotCompilable, explanation, summary
-from . import rewrites
+from .checking import check, outcome_of
 from .plan import Graph, GraphFailed, GuardFailed, Plan
-from .rehearsal import Rehearsal
 from .trace import Call, Trace, is_number, rehearse
 
 MAX_GRAPHS = 8
@@ -28,8 +27,6 @@ FIRST_CHECKS = 3
 CHECK_EVERY = 1009
 _MAX_PLANS = 32  # several can share a graph, as when a gradient exists in one and not in another
 _MAX_TRACES_IN_A_ROW = 24  # tracing takes longer than the eager function, which then runs instead
-_TOO_MANY = "It may have up to {} graphs."
-_TOO_SLOW = "It has been traced again at every call, so it now runs eagerly."
 
 
 class CompiledUpdate:
@@ -100,13 +97,11 @@ class CompiledUpdate:
             trace, set_up = rehearse(call, leaves, self._reachable)
             if trace.key not in self._graphs:
                 if len(self._graphs) == MAX_GRAPHS:
-                    raise NotCompilable(
-                        *_cause_of_misses(why, leaves, _TOO_MANY.format(MAX_GRAPHS))
-                    )
+                    raise _miss(why, leaves, f"It may have up to {MAX_GRAPHS} graphs.")
                 self._graphs[trace.key] = _graph_for(trace)
             del trace.recorder
         if self._misses_in_a_row == _MAX_TRACES_IN_A_ROW:
-            slow = NotCompilable(*_cause_of_misses(set_up or why, leaves, _TOO_SLOW))
+            slow = _miss(set_up or why, leaves, "Each call needs a trace, so it now runs eagerly.")
             warnings.warn(str(explanation(slow, self._function, "sped up", "")), RuntimeWarning, 3)
         if set_up:
             return _detached(call(leaves))
@@ -124,10 +119,12 @@ class CompiledUpdate:
         n_calls = plan.graph.n_calls
         try:
             if n_calls < FIRST_CHECKS or n_calls % CHECK_EVERY == 0:
-                _check(plan, call, leaves)
+                check(plan, call, leaves)
             result = plan.run(leaves)
         except GraphFailed as error:
-            _outcome(plan.trace, call, leaves)  # raises the function's clearer error, if it has one
+            outcome_of(
+                plan.trace, call, leaves
+            )  # raises the function's clearer error, if it has one
             raise NotCompilable(
                 None, f"ONNX Runtime failed where PyTorch does not ({summary(error.args[0])}).",
                 "Write it with more common operations, on float32 and int64 tensors.",
@@ -140,62 +137,12 @@ def _graph_for(trace: Trace) -> Graph:
     if entry := cache.load(trace.key):
         with contextlib.suppress(Exception):  # a new export then replaces the entry
             return Graph(entry)
-    from . import staging
+    with uninterrupted():  # an interrupted export corrupts torch's global state
+        from . import staging
 
-    entry = staging.export(trace.recorder)
+        entry = staging.export(trace.recorder)
     cache.store(trace.key, entry)
     return Graph(entry)
-
-
-def _check(plan: Plan, call: Call, leaves: list[Any]) -> None:
-    """Raise unless the graph gives the results, gradients and tensors that the function gives."""
-    found = _outcome(plan.trace, plan.run, leaves)
-    # The tolerance is meant for numbers of about 1, and gradients are often far smaller.
-    sizes = [
-        x.abs().nan_to_num(0, 0, 0).max() for k, x in found.items() if "gradient" in k and x.numel()
-    ]
-    scale = min(float(max(sizes, default=1)), 1) or 1
-
-    def scaled(outcome: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {name: x / scale if "gradient" in name else x for name, x in outcome.items()}
-
-    arrays = {name: x.numpy() for name, x in scaled(found).items()}
-    if difference := find_difference(arrays, lambda: scaled(_outcome(plan.trace, call, leaves))):
-        name, values = difference
-        raise NotCompilable(
-            None, f"the graph and the function give different values for {name}: {values}.",
-            "Make it depend only on its arguments and on tensors. If it already does, ONNX "
-            "computes one of its operations differently.",
-        )  # fmt: skip
-
-
-def _outcome(trace: Trace, call: Call, leaves: list[Any]) -> dict[str, Tensor]:
-    """Rehearse `call`, and return what is compared.
-
-    The weights that an optimizer leaves are not compared. It is the same optimizer both ways, and
-    Adam turns the rounding error of a vanishing gradient into a full step.
-    """
-    rehearsal = Rehearsal(keeps_gradients=True)
-    with rehearsal.running(), rewrites.plain_kernels(), trace.modes_restored():
-        # Recomputing the weights lets the noise of `find_difference` tip a ReLU of the first layer.
-        for weight in trace.weights:
-            weight.data.copy_(weight.data * 1)
-        copies = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        results, _ = _pytree.tree_flatten_with_path(call(copies))
-        outcome = {f"the result{_pytree.keystr(path)}": value for path, value in results}
-        grads = [*rehearsal.step_gradients, *(weight.grad for weight in trace.weights)]
-        outcome |= {f"gradient {i}": grad for i, grad in enumerate(grads)}
-        tensors = trace.tensors | {name: copies[i] for name, i in trace.arguments.items()}
-        optimizers = [stage.optimizer for stage in trace.stages if stage.optimizer]
-        stepped = {w for each in optimizers for group in each.param_groups for w in group["params"]}
-        for name in (name for stage in trace.stages for name in stage.writes.values()):
-            if isinstance(x := tensors.get(name), Tensor) and x not in stepped:
-                outcome[f"a tensor {list(x.shape)} that is changed in place ({name})"] = x
-        return {
-            name: torch.atleast_1d(torch.as_tensor(value).detach()).double().clone()
-            for name, value in outcome.items()
-            if isinstance(value, Tensor) or is_number(value)
-        }
 
 
 def _flatten(value: Any, leaves: list[Any]) -> Any:
@@ -228,10 +175,8 @@ def _flatten(value: Any, leaves: list[Any]) -> Any:
     )
 
 
-def _cause_of_misses(
-    why: str | GuardFailed | None, leaves: list[Any], consequence: str
-) -> tuple[Line | None, str, str]:
-    """The line, the cause and the remedy, for a call that no plan has fitted."""
+def _miss(why: str | GuardFailed | None, leaves: list[Any], consequence: str) -> NotCompilable:
+    """Explain why no plan has fitted a call."""
     line: Line | None = None
     if isinstance(why, str):
         cause = f'it may read "{why}", which keeps changing, and is a constant in a graph.'
@@ -243,7 +188,7 @@ def _cause_of_misses(
         shapes = list(dict.fromkeys(str(list(x.shape)) for x in leaves if isinstance(x, Tensor)))
         cause = f"its arguments have yet other shapes or flags now ({', '.join(shapes[:4])})."
         remedy = "Keep the shapes fixed: collect segments, or pad each batch to one size."
-    return line, f"{cause} {consequence}", remedy
+    return NotCompilable(line, f"{cause} {consequence}", remedy)
 
 
 def _detached(result: Any) -> Any:

@@ -69,9 +69,8 @@ class Plan:
         """The name of something that has changed so that the trace is no longer valid."""
         if self._flags() != self._traced_flags:
             return "requires_grad, or a tensor's hooks"
-        if not self._watch.unchanged() or self._addresses != list(
-            map(Tensor.data_ptr, self._tensors)
-        ):
+        has_moved = list(map(Tensor.data_ptr, self._tensors)) != self._addresses
+        if has_moved or not self._watch.unchanged():
             changes = list(self._watch.changes())
             for change in changes:
                 if not self._is_new_tensor(change):
@@ -202,6 +201,7 @@ class _BoundStage:
         self._grads = [
             (weight, buffers[name] if name else None) for weight, name in stage.grads.items()
         ]
+        self._strided = [w for w, name in stage.grads.items() if name and not w.is_contiguous()]
         if session:
             wrap = onnx_runtime.load().OrtValue.ortvalue_from_numpy
             self._binding = session.io_binding()
@@ -246,6 +246,8 @@ class _BoundStage:
                 live[name].copy_(values)
         for weight, buffer in self._grads:  # each is a new tensor, as after `backward`
             weight.grad = None if buffer is None else torch.from_numpy(buffer.copy())
+        for weight in self._strided:  # a gradient has the memory layout of its weight
+            weight.grad = torch.empty_like(weight).copy_(weight.grad)  # type: ignore[arg-type]
         if self._optimizer:
             (self._optimizer.step if is_rehearsing() else self._step)()
 

@@ -23,6 +23,7 @@ from ..side_effects import (
     line_that_changes,
     refuse_new_generators,
 )
+from . import rewrites
 from .recorder import DATA, NUMBERS, Stage, UpdateRecorder
 from .rehearsal import Rehearsal
 
@@ -132,7 +133,7 @@ def rehearse(call: Call, leaves: list[Any], reachable: Reachable) -> tuple[Trace
     finally:
         state.restore()
     # If the function fails on its own, that error is the more useful one.
-    with state.restored(), Rehearsal().running():
+    with state.restored(), Rehearsal().running(), rewrites.plain_kernels():
         call([leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves])
     if isinstance(failure, NotCompilable):
         raise failure
