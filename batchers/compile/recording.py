@@ -25,7 +25,7 @@ class DispatchMode(TorchDispatchMode):
     """Inside a `with` block, torch passes every ATen operation to `run`."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

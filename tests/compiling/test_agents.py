@@ -1,5 +1,6 @@
 """A compiled agent plays the episodes that the eager one does, also after an `update`."""
 
+import queue
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -176,7 +177,7 @@ def test_an_info_entry_that_widens_in_the_middle_of_a_request():
 @slow
 def test_another_batchers_threads_can_play_in_the_middle_of_an_export():
     """An evaluation does this during training, while the exporter has patched torch's modules."""
-    settings, during = {"backend": "thread", "n_envs": 4}, []
+    settings, during = {"backend": "thread", "n_envs": 4}, queue.SimpleQueue()
     agent = ActorCritic(*env_spaces("CartPole-v1"), cell="gru")
     with EpisodeBatcher(agent, "CartPole-v1", **settings) as eager, ThreadPoolExecutor(1) as pool:
         before = eager.collect(4, seeds=range(4))
@@ -184,11 +185,11 @@ def test_another_batchers_threads_can_play_in_the_middle_of_an_export():
         class Waits(Recurrent):
             def forward(self, state, observation, agent_info):
                 if type(observation["frame"]) is not torch.Tensor:  # it is being traced
-                    during.append(pool.submit(eager.collect, 4, seeds=range(4)).result())
+                    during.put(pool.submit(eager.collect, 4, seeds=range(4)).result())
                 return super().forward(state, observation, agent_info)
 
         assert_compiled_matches_eager(Waits(), "CartPole-v1")
-    assert during and all(batch == before for batch in during)
+    assert during.qsize() and all(during.get() == before for _ in range(during.qsize()))
 
 
 class Chooses(Agent):
