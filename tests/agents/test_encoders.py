@@ -45,6 +45,7 @@ def stopped_and_resumed(algorithm, **settings):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.course
 def test_every_kind_of_layer_trains_resumes_and_evaluates(algorithm):
     first, folder = stopped_and_resumed(algorithm, encoder=zoo.Everything)
     assert_same_run(folder, train(algorithm, env_of(algorithm), steps=150, encoder=zoo.Everything))

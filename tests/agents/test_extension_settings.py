@@ -48,6 +48,7 @@ class Doubles(ppo.Learner):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.course
 def test_one_subclass_fits_every_learner_and_resumes(algorithm):
     module = ALGORITHMS[algorithm]
     for method in ("agent_info", "store", "update"):
@@ -128,6 +129,7 @@ def test_a_loop_that_builds_its_own_learner_refuses_the_setting():
 
 
 @pytest.mark.parametrize(("algorithm", "lag"), [("reinforce", 0), ("a2c", 0), ("impala", 2)])
+@pytest.mark.course
 def test_a_callback_steers_the_workers_and_resumes_exactly(algorithm, lag):
     settings = {"agent": own.Plain, "steps": 280, "n_workers": 1, "eval_every": 84}
     settings["callbacks"] = [(own.Curriculum, {"every": 2})]
@@ -152,6 +154,7 @@ def test_what_a_callback_changes_on_the_agent_plays_the_next_batch():
 @pytest.mark.parametrize(
     ("first", "second"), [("a2c", "ppo"), ("ppo", "impala"), *((name, name) for name in ALGORITHMS)]
 )
+@pytest.mark.course
 def test_a_run_starts_from_every_network_of_another(first, second):
     source = train(first, env_of(first), steps=150)
     before = saved(source)

@@ -54,6 +54,7 @@ def first_value(algorithm, env, folder):
     ],
 )
 @pytest.mark.parametrize(("env", "value"), [("Forever", 10), ("Once", 1)])
+@pytest.mark.course
 def test_the_critic_learns_the_true_value(algorithm, settings, steps, env, value):
     env = f"tests/{env}{'Box' * (algorithm in ('ddpg', 'td3'))}-v0"
     settings = {"learning_rate": 0.03, "steps": steps if value == 10 else 600} | settings
@@ -92,6 +93,7 @@ def test_the_policy_learns_the_better_arm(algorithm, settings):
         *(("dpo", {"steps": 500, "learner": name}, 1.5) for name in ("ppo", "a2c", "trpo")),
     ],
 )
+@pytest.mark.course
 def test_the_policy_learns_the_best_corner_of_a_box(algorithm, settings, least):
     folder = train(algorithm, "tests/Aim-v0", **{"steps": 1200} | settings)
     assert evaluate(folder, 4, n_workers=0)["mean_return"] >= least
@@ -106,6 +108,7 @@ def test_an_illegal_action_is_never_taken_however_much_it_pays_elsewhere(algorit
 @pytest.mark.parametrize(
     ("algorithm", "cell"), [("a2c", "gru"), ("ppo", "lstm"), ("impala", "lstm"), ("dqn", "gru")]
 )
+@pytest.mark.course
 def test_a_recurrent_agent_remembers(algorithm, cell):
     settings = {"steps": 2400, "batch_size": 96} if algorithm in ("ppo", "dqn") else {"steps": 6000}
     settings |= {"updates_per_step": 0.04} if algorithm == "dqn" else {}

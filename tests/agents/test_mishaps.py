@@ -52,6 +52,7 @@ class Spoils(Counter):
         ("dqn", {"frame": math.inf}, 'the observation "frame" is inf'),
     ],
 )
+@pytest.mark.course
 def test_a_bad_number_is_named_and_the_last_checkpoint_resumes(tmp_path, algorithm, bad, message):
     mended = functools.partial(Spoils, algorithm in ("ddpg", "sac", "td3"))
     with pytest.raises(ValueError, match=rf"In environment \d of .*{message} at step [23] of an"):

@@ -299,7 +299,7 @@ def test_a_learner_that_stores_five_transitions_per_step_keeps_buffer_size(
 def test_a_buffer_that_the_run_would_fill_beyond_the_memory_is_refused_at_once(tmp_path, recurrent):
     own = {"steps": 10**15, "buffer_size": 10**15, "recurrent": recurrent, "logdir": tmp_path}
     with pytest.raises(MemoryError, match="--buffer-size"):
-        train("dqn", "CartPole-v1", **own)
+        train("dqn", "CartPole-v1", compile=False, **own)
 
 
 def test_a_burn_in_adds_nothing_to_dqns_loss():

@@ -42,6 +42,7 @@ def score(folder, **parts):
         ("dqn", own.RecurrentWithQ, Recall, 900, 1),
     ],
 )
+@pytest.mark.course
 def test_an_agent_learns_under_a_mask_or_with_a_state(algorithm, agent, env, steps, best):
     folder = train(algorithm, env, agent=agent, steps=steps, action_mask=env is Forbidden)
     loaded = load_agent(folder)
@@ -62,6 +63,7 @@ def test_a_gaussian_is_in_the_environments_units():
         ("dqn", own.RecurrentWithQ),
     ],
 )
+@pytest.mark.course
 def test_a_run_with_workers_and_evaluation_resumes_exactly(algorithm, agent):
     settings = {"agent": agent, "steps": 200, "n_workers": 1, "eval_episodes": 1}
     stopped = train(algorithm, "CartPole-v1", lambda step, *_: step < 120, **settings)

@@ -50,6 +50,7 @@ def test_train_eval_and_plot(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("algorithm", [a2c, reinforce])
+@pytest.mark.course
 def test_evaluation_never_changes_training(algorithm):
     before = torch.get_rng_state()
     with nothing_left():

@@ -60,6 +60,7 @@ def test_a_process_killed_while_idle_is_reported(victim):
 
 @posix
 @pytest.mark.parametrize("how", ["sleeping", "holding the GIL", "stopped"])
+@pytest.mark.course
 def test_a_stuck_worker_times_out_and_close_ends_it_with_its_simulator(how, tmp_path):
     def hang(self, action):
         if self.options["stuck"]:
@@ -171,6 +172,7 @@ def test_no_worker_outlives_the_parent(tmp_path, ending, fork):
 
 
 @posix
+@pytest.mark.course
 def test_ctrl_c_to_the_process_group_is_one_quiet_interrupt(tmp_path):
     code = (
         BUSY.format(fork=launching.FORK)

@@ -19,6 +19,7 @@ from batchers.backends.process import launching
 from tests.helpers import Counter, Does, Versioned, linux, nothing_left, output_of, pids, posix
 
 
+@pytest.mark.course
 def test_a_script_with_no_main_guard_and_its_own_env_ids_threads_and_start_method(tmp_path):
     code = """
         import multiprocessing, socket

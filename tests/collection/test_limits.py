@@ -98,6 +98,7 @@ def test_an_episode_that_never_ends_reaches_the_limit(monkeypatch):
         assert batcher.collect(1).lengths == 900
 
 
+@pytest.mark.course
 def test_memory_is_flat_over_100_000_episodes_and_then_an_endless_one():
     with SegmentBatcher(Does(), Counter, n_envs=20, n_timesteps=100) as batcher:
         processes = [psutil.Process(), *map(psutil.Process, pids(batcher))]

@@ -383,6 +383,7 @@ def test_a_classic_game_respects_its_mask_and_the_loser_gets_its_reward(name):
         ("dqn", "pettingzoo.classic.tictactoe_v3:env", {}),
     ],
 )
+@pytest.mark.course
 def test_a_trainer_takes_a_game(tmp_path, algorithm, env, arguments):
     pytest.importorskip(env.partition(":")[0])
     arguments = arguments | {"steps": 300, "eval_episodes": 1}

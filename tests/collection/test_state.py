@@ -67,6 +67,7 @@ def breakout():
         ("minatar", minatar, {}),
     ],
 )
+@pytest.mark.course
 def test_real_simulators(needs, env, settings, elsewhere):
     pytest.importorskip(needs)
     agent = ActorCritic(*env_spaces(env), hidden_size=8, cell="lstm")

@@ -116,6 +116,7 @@ def test_the_handouts_blank_gets_a_friendly_message(name):
 
 
 @pytest.mark.parametrize("name", [case(name) for name in CHECKS])
+@pytest.mark.course
 def test_another_right_answer_passes(name, capsys):
     share = 1 if name.endswith("score") else 0.5  # with room to spare
     check(name, partial(ALGORITHMS[name[:2]], share=share))

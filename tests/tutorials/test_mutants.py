@@ -93,6 +93,7 @@ def search(name, cells, check=check):
 
 
 @pytest.mark.parametrize("name", MUTATED)
+@pytest.mark.course
 def test_no_wrong_mutant_passes(name):
     labels, _, suspects = search(name, CELLS[name])
     assert labels
