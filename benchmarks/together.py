@@ -83,7 +83,7 @@ def learner(rank, n_ranks, folder, results):
     meeting, moments = Path(folder, "meeting").as_uri(), {}
     torch.distributed.init_process_group("gloo", meeting, world_size=n_ranks, rank=rank)
     own = {"n_workers": 0, "eval_episodes": 0, "eval_every": 10**9, "logdir": Path(folder, "run")}
-    config = ppo.Config("CartPole-v1", **HEAVY, **own)
+    config = ppo.Config("CartPole-v1", compile=False, **HEAVY, **own)
     ppo.train(config, lambda step, _: moments.setdefault(step, time.perf_counter()))
     if rank == 0:
         first, last = min(moments), max(moments)
