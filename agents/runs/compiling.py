@@ -77,6 +77,7 @@ class Compiling:
     ) -> None:
         self.learner = learner
         self._functions: dict[Callable[..., Any], Callable[..., Any]] = {}
+        obstacle = None if config.compile is False else _obstacle(config, task, learner)
         # For each of the two parts, why it is eager, or `None` if it is compiled.
         self._why_not: dict[str, str | None]
         if saved and config.compile in (None, saved.get("settings", {}).get("compile")):
@@ -86,7 +87,7 @@ class Compiling:
             reason = "Your own code is compiled only with --compile." if users_code else None
             self._why_not = {
                 "agent": reason or _why_agent_would_not_pay(config, learner, sizes),
-                "update": reason or _why_update_would_not_pay(config, learner, sizes),
+                "update": obstacle or reason or _why_update_would_not_pay(config, learner, sizes),
             }
         else:
             reason = None if config.compile else "compile is false."
@@ -94,7 +95,7 @@ class Compiling:
         # A resumed run may have moved to another device.
         if config.worker_device != "cpu" and not config.compile:
             self._why_not["agent"] = "The workers are not on the CPU."
-        if config.compile is not False and (obstacle := _obstacle(config, task, learner)):
+        if obstacle:
             self._why_not["update"] = obstacle
 
     @property

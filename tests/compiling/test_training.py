@@ -41,7 +41,11 @@ class Encoder(torch.nn.Linear):
     ("algorithm", "settings", "agent", "update"),
     [
         *((name, {}, None, None) for name in WITH_COMPILED_UPDATE),
-        ("trpo", {}, None, "no compilable method"),
+        *(
+            (name, {}, None, "no compilable")
+            for name in ALGORITHMS
+            if name not in WITH_COMPILED_UPDATE
+        ),
         ("ppo", {"steps": 50_000}, "steps per environment", None),
         ("ppo", {"steps": 10_000}, "steps per environment", "gradient steps"),
         ("ppo", {"steps": 1, "compile": True}, None, None),
