@@ -58,6 +58,7 @@ nav:
       - losses.md
       - off-policy.md
       - datasets.md
+      - language-models.md
       - examples.md
   - Ready-made algorithms:
       - training.md

@@ -53,8 +53,10 @@ USAGE = f"""usage: batchers COMMAND ...
   export DIR            write a run's greedy policy as an ONNX file
   video DIR             record a GIF of a run's checkpoint
 
-The algorithms are {", ".join(ALGORITHMS)}. ALGORITHM may also be a module
-of your own. Some environments have a preset of tuned settings, which flags override
+The algorithms are {", ".join(ALGORITHMS)}.
+dpo is Distillation Policy Optimization; Direct Preference Optimization is in the
+manual's page on language models. ALGORITHM may also be a module of your own.
+Some environments have a preset of tuned settings, which flags override
 and --no-preset leaves out. --trust lets a --config file name any code.
 Add --help to a command for its flags. To begin: batchers train a2c CartPole-v1"""
 

@@ -71,7 +71,10 @@ _LEARNER_DEFAULTS = {  # defaults that depend on the on-policy algorithm
 
 @dataclass(kw_only=True)
 class Config(TrainingConfig):
-    """Distillation Policy Optimization, for Discrete actions or a bounded Box of floats."""
+    """Distillation Policy Optimization, for Discrete actions or a bounded Box of floats.
+
+    It is not Direct Preference Optimization: for that, see the manual's page on language models.
+    """
 
     algorithm = "dpo"
     takes_critic_keys = True

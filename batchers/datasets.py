@@ -248,8 +248,9 @@ def _row_to_episode(
             outputs[key] = np.concatenate([values, np.zeros_like(values[:1])])
     options = {k.removeprefix("env_info/"): v for k, v in info.items() if k.startswith("env_info/")}
     fits = all(value.nbytes <= _ATTRIBUTE_BYTES for value in options.values())
+    seed = info["env_seed"] if "env_seed" in info else info.pop("seed", None)  # what `reset` got
     episode = minari.data_collector.EpisodeBuffer(
-        seed=int(info.pop("seed")) % 2**64 if "seed" in info else None,
+        seed=None if seed is None else int(seed) % 2**64,
         options=options if options and fits else None,
         observations=nest(space_pair[0], (with_last(leaf.key) for leaf in frames)),
         actions=nest(space_pair[1], taken),
@@ -282,7 +283,7 @@ def _from_attributes(metadata: Mapping[str, Any]) -> Arrays:
         names = itertools.takewhile(split.__contains__, (f"{key}/{i}" for i in itertools.count()))
         info[key] = np.concatenate([split[name] for name in names]).reshape(split[f"{key}/shape"])
     if metadata.get("seed") is not None:  # Minari's seeds use all 64 bits
-        info["seed"] = np.array(metadata["seed"], np.uint64).view(np.int64)
+        info.setdefault("seed", np.array(metadata["seed"], np.uint64).view(np.int64))
     return info
 
 

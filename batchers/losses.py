@@ -15,6 +15,7 @@ __all__ = [
     "gaussian_kl_loss",
     "gaussian_nll_loss",
     "huber_loss",
+    "kl_penalty",
     "masked_mean",
     "masked_normalize",
     "policy_gradient_loss",
@@ -175,6 +176,17 @@ def entropy_loss(entropy: Tensor, mask: Tensor | None = None) -> Tensor:
     """-mean(H), the entropy bonus: minimising it keeps the policy stochastic."""
     (entropy,) = _fill_padding(mask, entropy=entropy)
     return -masked_mean(entropy, mask)
+
+
+def kl_penalty(log_prob: Tensor, reference_log_prob: Tensor, mask: Tensor | None = None) -> Tensor:
+    """mean(exp(x) - x - 1), with x = log π_ref(a|s) - log π(a|s) (Schulman, 2020).
+
+    For actions sampled from π, this estimates KL(π ‖ π_ref) without bias, and it is never negative.
+    GRPO adds it to the loss to keep π near a reference policy. Only `log_prob` gets a gradient.
+    """
+    own, reference = _fill_padding(mask, log_prob=log_prob, reference_log_prob=reference_log_prob)
+    x = reference.detach() - own
+    return masked_mean(x.expm1() - x, mask)
 
 
 def _weighted_mean(values: Tensor, mask: Tensor | None, weight: Tensor | None) -> Tensor:

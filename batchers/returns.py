@@ -6,7 +6,7 @@ The end of an episode affects two things, under different conditions:
 - the *recursion* into later steps stops at a termination, at a truncation and at a row's end.
 """
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -15,7 +15,15 @@ from ._utils.validation import require_fraction
 from .core.random_streams import is_compiling
 from .data.temporal import TemporalDictTensor
 
-__all__ = ["discounted_returns", "gae", "q_target", "td_target", "unified_returns", "vtrace"]
+__all__ = [
+    "discounted_returns",
+    "gae",
+    "group_advantages",
+    "q_target",
+    "td_target",
+    "unified_returns",
+    "vtrace",
+]
 
 
 @torch.no_grad()
@@ -215,6 +223,57 @@ def q_target(
         selection_q = selection_q.masked_fill(legal == 0, -torch.inf)
     return td_target(
         transitions, next_q.gather(-1, selection_q.argmax(-1, keepdim=True)).squeeze(-1)
+    )
+
+
+@torch.no_grad()
+def group_advantages(
+    returns: Tensor, group: Tensor | Sequence[Hashable], normalize: bool = True
+) -> Tensor:
+    """A = (R - mean R) / std R, within each row's group: GRPO's advantage (Shao et al., 2024).
+
+    The group's mean is the baseline, so no critic is needed. The standard deviation is the sample
+    one, which divides by n - 1. A group whose returns are all equal gets exactly zero.
+
+    Args:
+        returns: `[B]`, one per episode, such as `batch["_reward"].sum(1)`.
+        group: `[B]`, a label per episode, such as its prompt or its `env_seed`. Groups may differ
+            in size, and their rows may come in any order.
+        normalize: whether to divide by the standard deviation, which Dr. GRPO does not do.
+
+    Returns:
+        `[B]`. For a loss over steps, use `advantage[:, None].expand_as(mask)`.
+    """
+    if returns.ndim != 1 or tuple(getattr(group, "shape", [len(group)])) != returns.shape:
+        raise ValueError(
+            f"returns has shape {list(returns.shape)} and group has shape "
+            f"{list(getattr(group, 'shape', [len(group)]))}. Give both as [B], with one value per "
+            'episode. The returns of whole episodes are batch["_reward"].sum(1).'
+        )
+    first = _first_row_of_group(group).to(returns.device)
+
+    def group_sum(values: Tensor) -> Tensor:
+        return torch.zeros_like(values).scatter_add(0, first, values)[first]
+
+    # Subtracting one of the group's returns first makes equal returns cancel without any rounding
+    # error, which the division below would magnify.
+    returns = returns.to(torch.promote_types(returns.dtype, torch.float32))
+    shifted = returns - returns[first]
+    size = group_sum(torch.ones_like(shifted))
+    centred = shifted - group_sum(shifted) / size
+    if not normalize:
+        return centred
+    return centred / ((group_sum(centred**2) / (size - 1).clamp(min=1)).sqrt() + 1e-8)
+
+
+def _first_row_of_group(group: Tensor | Sequence[Hashable]) -> Tensor:
+    """For each row, the index of the first row with the same label."""
+    if isinstance(group, Tensor) and is_compiling():  # a graph cannot read the labels
+        return (group[:, None] == group).int().argmax(1)
+    labels = group.tolist() if isinstance(group, Tensor) else group
+    first: dict[Hashable, int] = {}
+    return torch.tensor(
+        [first.setdefault(x, row) for row, x in enumerate(labels)], dtype=torch.long
     )
 
 

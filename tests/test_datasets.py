@@ -150,7 +150,7 @@ def test_an_id_is_recorded_however_it_was_registered(monkeypatch, registration, 
 
 class LargeState(Counting):
     def initial_state(self, agent_info, n):
-        return {"memory": torch.arange(n * 20_000.0).view(n, 100, 200)}
+        return {"memory": torch.rand(n, 100, 200)}  # a batch keeps only a random one
 
     def forward(self, state, observation, agent_info):
         return {"action": torch.zeros(len(state["memory"]), dtype=torch.int64)}, state
@@ -158,7 +158,15 @@ class LargeState(Counting):
 
 def test_a_large_state_and_a_large_env_info_make_the_round_trip():
     batch = counted(agent=LargeState(), env_info={"maze": torch.arange(200_000).view(2, -1)})
+    assert batch.info["agent_state/memory"].shape == (2, 100, 200)
     assert list(from_minari(to_minari(batch, "a-v0", Counter))) == [batch]
+
+
+def test_minari_gets_the_seed_that_the_environment_got():
+    batch = counted(env_seeds=[4, 4])
+    dataset = to_minari(batch, "a-v0", Counter)
+    assert [each["seed"] for each in dataset.storage.get_episode_metadata([0, 1])] == [4, 4]
+    assert list(from_minari(dataset)) == [batch]
 
 
 class WithText(Counter):

@@ -51,7 +51,8 @@ def test_a_private_name_is_noticed(source, name):
 
 
 def test_every_example_is_run_and_documented():
-    assert {path.name for path in EXAMPLES} == set(RUNS)
+    tested_apart = {"grpo.py", "language_model.py"}  # in test_language_model.py
+    assert {path.name for path in EXAMPLES} == set(RUNS) | tested_apart
     page = (ROOT / "docs/examples.md").read_text("utf-8")
     assert [name for name in RUNS if f"python examples/{name}" not in page] == []
 
@@ -64,10 +65,10 @@ def test_is_short_and_uses_only_public_names(path):
 
 
 @pytest.mark.course
-@each_example
-def test_learns(path, tmp_path):
-    flags, least = RUNS[path.name]
-    if path.name == "self_play.py":
+@pytest.mark.parametrize("name", RUNS)
+def test_learns(name, tmp_path):
+    path, (flags, least) = ROOT / "examples" / name, RUNS[name]
+    if name == "self_play.py":
         pytest.importorskip("pettingzoo")
     result = subprocess.run(
         [sys.executable, path, *flags.split()],

@@ -1,5 +1,6 @@
 """Validates a batcher's arguments before anything is started or sent."""
 
+import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -7,7 +8,8 @@ import numpy as np
 import torch
 
 from .._utils.validation import whole_number
-from ..data.arrays import Arrays
+from ..data.arrays import Array, Arrays, object_array
+from ..data.encoding import UnsavableError, decode, encode
 from ..data.schema import is_action, is_reserved
 
 Info = Mapping[str, Any]
@@ -38,26 +40,30 @@ def validate_info_keys(keys: Iterable[str]) -> tuple[str, ...]:
     return names
 
 
-def validate_seeds(seeds: Iterable[int], n: int) -> list[int]:
+def validate_seeds(name: str, seeds: Iterable[int], n: int) -> list[int]:
     """One seed for each of n episodes, as Python ints."""
     try:
         given = list(seeds)
     except TypeError:
-        raise TypeError(f"seeds is {seeds!r}. Give one per episode, such as range({n}).") from None
+        raise TypeError(f"{name} is {seeds!r}. Give one per episode, such as range({n}).") from None
     if len(given) != n:
         raise ValueError(
-            f"seeds has {len(given)} values, but {n} episodes were requested. Give one per episode."
+            f"{name} has {len(given)} values, but {n} episodes were requested. "
+            "Give one per episode."
         )
-    given = [whole_number(f"seeds[{i}]", seed, 0) for i, seed in enumerate(given)]
+    given = [whole_number(f"{name}[{i}]", seed, 0) for i, seed in enumerate(given)]
     if max(given) >= 2**63:
         raise ValueError(
-            f"seeds holds {max(given)}, which is too large for an int64. Keep them below 2**63."
+            f"{name} holds {max(given)}, which is too large for an int64. Keep them below 2**63."
         )
     return given
 
 
 def per_row(name: str, info: Info, n: int, unit: str) -> Arrays:
-    """A copy of `agent_info` or `env_info` with n rows under every key. A scalar is repeated."""
+    """A copy of `agent_info` or `env_info` with n rows under every key. A scalar is repeated.
+
+    Values of `env_info` that cannot be a tensor become an array of Python objects.
+    """
     if not isinstance(info, Mapping):
         raise TypeError(f'{name} is {info!r}. Give a dict, such as {{"epsilon": 0.1}}.')
     arrays = {}
@@ -66,11 +72,15 @@ def per_row(name: str, info: Info, n: int, unit: str) -> Arrays:
             array = value.numpy(force=True) if torch.is_tensor(value) else np.asarray(value)
         except (TypeError, ValueError, RuntimeError):
             array = np.asarray(None)
-        if not isinstance(key, str) or array.dtype.kind not in "biuf":
-            raise TypeError(
-                f'{name}["{key}"] is {value!r}, which cannot be a tensor. Give numbers or '
-                "booleans of one shape under a string key; send text as an index into a list."
-            )
+        if not isinstance(key, str):
+            raise TypeError(f"{name} has the key {key!r}. Give strings as keys.")
+        if array.dtype.kind not in "biuf":
+            if name == "agent_info":
+                raise TypeError(
+                    f'agent_info["{key}"] is {reprlib.repr(value)}, which cannot be a tensor. Give '
+                    "numbers or booleans of one shape. Only env_info may hold text."
+                )
+            array = _as_objects(f'{name}["{key}"]', value, n, unit)
         # Networks expect float32, whereas an environment should get exactly what was written.
         if name == "agent_info" and array.dtype == np.float64 and not hasattr(value, "dtype"):
             array = array.astype(np.float32)
@@ -82,3 +92,22 @@ def per_row(name: str, info: Info, n: int, unit: str) -> Arrays:
             )
         arrays[key] = array.copy() if array.ndim else np.full(n, array)
     return arrays
+
+
+def _as_objects(name: str, value: Any, n: int, unit: str) -> Array:
+    """Copies of each row's value, in a form that a checkpoint can hold. One string serves all."""
+    if isinstance(value, str | bytes):
+        value = [value] * n
+    if isinstance(value, Mapping | set) or not isinstance(value, Iterable):
+        raise TypeError(
+            f"{name} is {reprlib.repr(value)}. Give a list with one value per {unit}, or a single "
+            f"number or string for all of them. To give all the same value, use [value] * {n}."
+        )
+    rows = value.tolist() if isinstance(value, np.ndarray) else list(value)
+    try:
+        return object_array(decode(encode(rows, name)))
+    except UnsavableError as error:
+        raise TypeError(
+            f"{error}, which a checkpoint could not hold. Give numbers, text, arrays, or lists and "
+            "dicts of them."
+        ) from None

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .._utils.memory import require_memory
-from ..data.arrays import Array, Arrays, Memory, opaque, wider
+from ..data.arrays import Array, Arrays, Memory, numeric, opaque, wider
 from ..data.schema import Schema, batch_dtype
 from ..data.temporal import TemporalDictTensor, unchecked_batch
 from ..worker.messages import WorkerError
@@ -50,6 +50,8 @@ def assemble(job: Job, slots: Sequence[Sequence[Memory]]) -> TemporalDictTensor:
         key: allocate((len(kept), n_timesteps, *s), dtype) for key, (s, dtype) in columns.items()
     }
     state: Arrays = {}
+    # A large state is left out unless it is random, and only all of its rows together are of use.
+    first_states = [job.replies[worker].first_state for worker in tables if len(tables[worker])]
     for worker, table in tables.items():
         rows, named = job.rows[worker], table.view(batch_dtype(job.replies[worker].schema))
         if dense:  # the table is [T, rows], and the rows are contiguous in the batch
@@ -59,6 +61,8 @@ def assemble(job: Job, slots: Sequence[Sequence[Memory]]) -> TemporalDictTensor:
         elif len(table):
             _scatter(named, table["row"], batch, np.searchsorted(kept, rows), lengths[rows])
         for key, values in job.replies[worker].first_state.items():
+            if not all(key in other for other in first_states):
+                continue
             if key not in state:
                 state[key] = np.zeros((len(lengths), *values.shape[1:]), values.dtype)
             state[key][rows] = values
@@ -88,7 +92,7 @@ def _add_env_info(job: Job, batch: Arrays, info: Arrays, kept: Array, lengths: A
         for worker, reply in job.replies.items()
         for row, prefix in reply.inherited.items()
     }
-    names = dict.fromkeys(next(iter(job.requests.values())).env_info)
+    names = dict.fromkeys(numeric(next(iter(job.requests.values())).env_info))
     names |= {name: None for prefix in inherited.values() for name in prefix.options}
     for name in names:
         key, mask = f"env_info/{name}", np.arange(batch["_reward"].shape[1]) < lengths[:, None]

@@ -19,7 +19,7 @@ from .._utils.memory import require_memory
 from .._utils.validation import require_device, whole_number
 from ..backends import open_backend
 from ..core.agent import Agent
-from ..data.arrays import Array, Arrays
+from ..data.arrays import Array, Arrays, numeric
 from ..data.temporal import TemporalDictTensor
 from ..environments.making import EnvMaker, EnvSource
 from ..environments.spaces import leaves
@@ -411,10 +411,11 @@ class Batcher:
             job.rows[worker] = batch_rows
             job.requests[worker] = request._replace(
                 seeds=[request.seeds[row] for row in request_rows.tolist()],
+                env_seeds=None if request.env_seeds is None else request.env_seeds[request_rows],
                 agent_info={key: values[batch_rows] for key, values in request.agent_info.items()},
                 env_info={key: values[request_rows] for key, values in request.env_info.items()},
             )
-        info = {f"env_info/{key}": values for key, values in request.env_info.items()} | info
+        info = {f"env_info/{k}": values for k, values in numeric(request.env_info).items()} | info
         info["policy_version"] = np.full(len(request.seeds), dispatcher.policy_version, np.int64)
         if self._n_players:
             info = {key: values.repeat(n_players, 0) for key, values in info.items()}

@@ -9,7 +9,7 @@ import torch
 from .._utils.interrupts import uninterrupted
 from .._utils.validation import whole_number
 from ..core.agent import Agent
-from ..data.arrays import Arrays
+from ..data.arrays import Arrays, numeric
 from ..data.temporal import TemporalDictTensor
 from ..environments.making import EnvSource
 from ..worker.messages import Request
@@ -150,7 +150,7 @@ class SegmentBatcher(Batcher):
         for_agent = self._per_env("agent_info", agent_info, self._agent_info)
         for_env = self._per_env("env_info", env_info, self._env_info)
         shapes = {} if resets else dict(self._env_shapes)
-        for key, values in for_env.items():
+        for key, values in numeric(for_env).items():
             if shapes.setdefault(key, values.shape[1:]) != values.shape[1:]:
                 raise ValueError(
                     f'env_info["{key}"] has shape {list(values.shape[1:])} per environment, but '

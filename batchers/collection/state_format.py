@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.encoding import encode
+from ..data.arrays import object_array
+from ..data.encoding import decode, encode
 from ..data.schema import info_names
 from ..environments.env_state import is_statistics
 
 VERSION = 2
+_OBJECTS = "encoded Python objects"
 
 
 def pack_state(state: dict[str, Any]) -> dict[str, Any]:
@@ -132,6 +134,12 @@ def _adapt_optional_info_keys(state: dict[str, Any], info_keys: list[str]) -> No
 
 
 def _map_arrays(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """Convert every array or tensor. An array of Python objects is encoded, or decoded again."""
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        objects = encode(value.ravel().tolist(), "env_info")
+        return {_OBJECTS: _map_arrays(objects, convert), "shape": value.shape}
+    if isinstance(value, Mapping) and _OBJECTS in value:
+        return object_array(decode(_map_arrays(value[_OBJECTS], convert))).reshape(value["shape"])
     if isinstance(value, Mapping):
         return {key: _map_arrays(part, convert) for key, part in value.items()}
     if isinstance(value, list | tuple):

@@ -71,9 +71,11 @@ def _replay(
     agent_info = trajectories.info.strip_prefix("agent_info/")
     state = initial = dict(agent.initial_state(agent_info.clone(), trajectories.n_elems()))
     if initial:
-        state = _stored_state(trajectories, initial)
         again = agent.initial_state(agent_info.clone(), trajectories.n_elems())
-        if not all(value.equal(again[key]) for key, value in initial.items()):  # it is random
+        random = [key for key, value in initial.items() if not value.equal(again[key])]
+        del again
+        state = _first_state(trajectories, initial, random)
+        if random:
             _require_one_episode_per_row(trajectories)
             initial = state
         initial = {key: value.to(state[key].device) for key, value in initial.items()}
@@ -117,12 +119,12 @@ def _by_step(
     agent_info: DictTensor,
     bootstrap: bool,
 ) -> tuple[Tensors, list[Tensors]]:
-    """Call `forward` step by step. Returns the outputs `[B, T, ...]` and each step's new state."""
+    """Call `forward` step by step. Returns the outputs `[B, T, ...]`, and `_unroll`'s states."""
     mask = batch.mask()
     t, row = mask.T.nonzero(as_tuple=True)  # the valid steps, ordered by time
     observation, states = _observation(batch, row, t), list[Tensors]()
     if initial:
-        outputs, states = _unroll(agent, state, initial, observation, agent_info, mask)
+        outputs, states = _unroll(agent, state, initial, observation, agent_info, mask, bootstrap)
     else:
         outputs, _ = _step(agent, {}, observation, agent_info[row])
     if bootstrap:
@@ -285,8 +287,14 @@ def _unroll(
     observation: Tensors,
     agent_info: DictTensor,
     mask: Tensor,
+    keeps_states: bool,
 ) -> tuple[Tensors, list[Tensors]]:
-    """Step through time. Returns the outputs `[valid steps, ...]` and the state after each step."""
+    """Step through time.
+
+    Returns:
+        The outputs `[valid steps, ...]`, and the state after each step if `keeps_states`, or else
+        after the last step only.
+    """
     counts = [n for n in mask.sum(0).tolist() if n]
     steps = {key: value.split(counts) for key, value in observation.items()}
     rows = torch.arange(len(mask), device=mask.device)
@@ -304,6 +312,8 @@ def _unroll(
             state = {key: value.clone() for key, value in state.items()}
         output, state = _step(agent, state, step, agent_info.clone())
         outputs.append(output)
+        if not keeps_states:
+            states.clear()
         states.append(state)
     return _join(outputs), states
 
@@ -328,13 +338,16 @@ def _join(steps: list[Tensors]) -> Tensors:
     return {key: torch.cat([step[key] for step in steps]) for key in (steps[0] if steps else ())}
 
 
-def _stored_state(trajectories: TemporalDictTensor, initial: Tensors) -> Tensors:
-    stored = trajectories.info.strip_prefix("agent_state/")
+def _first_state(trajectories: TemporalDictTensor, initial: Tensors, random: list[str]) -> Tensors:
+    """Each row's state before its first step. Whole episodes need only its `random` keys stored."""
+    stored = dict(trajectories.info.strip_prefix("agent_state/"))
     if "episode_start" not in trajectories:
         raise ValueError(
             'The batch has no "episode_start", which a recurrent agent needs. Keep it.'
         )
     for key, value in initial.items():
+        if key not in stored and key not in random and _rows_start_episodes(trajectories):
+            stored[key] = value.to(trajectories["episode_start"].device)
         if key not in stored:
             raise ValueError(
                 f'The agent has the state "{key}", but the batch has no "agent_state/{key}" in its '
@@ -347,6 +360,10 @@ def _stored_state(trajectories: TemporalDictTensor, initial: Tensors) -> Tensors
                 f"starts from {list(value.shape)}. Replay a batch that this agent collected."
             )
     return {key: stored[key] for key in initial}
+
+
+def _rows_start_episodes(trajectories: TemporalDictTensor) -> bool:
+    return bool((trajectories["episode_start"][:, 0].bool() | (trajectories.lengths == 0)).all())
 
 
 def _require_one_episode_per_row(trajectories: TemporalDictTensor) -> None:

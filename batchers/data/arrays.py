@@ -1,5 +1,6 @@
 """Helpers for NumPy arrays, which hold the steps until they become a batch of tensors."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -32,6 +33,16 @@ def opaque(array: Array) -> Array:
         return array.view(f"V{array.itemsize}")
     flat = array.reshape(len(array), -1)
     return flat.view(f"V{flat.shape[1] * flat.itemsize}")[:, 0]
+
+
+def numeric(arrays: Arrays) -> Arrays:
+    """Those of `arrays` that can be tensors. The rest hold Python objects, such as text."""
+    return {key: array for key, array in arrays.items() if array.dtype != object}
+
+
+def object_array(values: Sequence[Any]) -> Array:
+    """An array `[n]` that holds n `values` as they are, even if they are sequences themselves."""
+    return np.fromiter(values, object, len(values))
 
 
 class Memory(Protocol):

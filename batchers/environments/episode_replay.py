@@ -10,7 +10,7 @@ from ..data.schema import checksums, received, step_dtype
 from .env_rng import Generators, is_repeatable
 from .env_state import EnvState, EpisodeStart, State
 from .making import Env
-from .simulator import TOO_LONG, NotRestored, Simulator, diverged, scalar_reward
+from .simulator import TOO_LONG, NotRestored, Simulator, diverged, reset_options, scalar_reward
 from .spaces import write_frame
 
 
@@ -38,10 +38,7 @@ class Episode:
         if seed is not None:
             self._seed = seed
         self._generators.before_reset(seed)
-        copies = {
-            key: array.copy() if array.ndim else array.item() for key, array in options.items()
-        }
-        return self._env.reset(seed=seed, options=copies or None)
+        return self._env.reset(seed=seed, options=reset_options(options) or None)
 
     def state_dict(self) -> dict[str, Any]:
         """How the episode started, and the values that verify a replay of it."""

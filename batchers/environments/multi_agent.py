@@ -21,6 +21,7 @@ from .simulator import (
     Simulator,
     call_or_get,
     diverged,
+    reset_options,
     scalar_reward,
 )
 from .spaces import write_frame
@@ -78,7 +79,7 @@ class GameSimulator(Simulator):
             # PettingZoo has no standard generator that could be saved, so every reset gets a seed.
             seed = _next_seed(self._logs[game]["seed"]) if seeds is None else seeds.item(i)
             turns += self._write(
-                game, self._start(game, seed, {k: v[i] for k, v in options.items()})
+                game, self._start(game, seed, {k: v[i, ...] for k, v in options.items()})
             )
         self._write_infos(turns)
 
@@ -155,10 +156,7 @@ class GameSimulator(Simulator):
         self._logs[game] = {"seed": seed, "options": arrays, "actions": [], "checksum": 0}
         self._starts[game] = EpisodeStart(self.states[game], self.resumable)
         self._note_options(game, arrays)
-        copies = {
-            key: array.copy() if array.ndim else array.item() for key, array in arrays.items()
-        }
-        return self._games[game].reset(seed, copies)
+        return self._games[game].reset(seed, reset_options(arrays))
 
     def _replay(self, number: int, log: dict[str, Any], reached: Arrays) -> None:
         """Replay a saved game, and write each seat's last frame into `reached`."""

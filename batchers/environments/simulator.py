@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..data.arrays import Array, Arrays
+from ..data.arrays import Array, Arrays, numeric
 from ..data.schema import Schema, received
 from .actions import Actions
 from .env_state import EnvState
@@ -73,7 +73,7 @@ class Simulator(ABC):
         self.infos = Infos(info_keys)
         self.busy: int | None = None  # the environment being called, for error messages
         self.states: list[EnvState] = []  # once open, one per directly accessible environment
-        self.options: dict[int, Arrays] = {}  # by environment: the options of its last reset
+        self.options: dict[int, Arrays] = {}  # by environment: its last reset's numeric options
         # Whether to record how each episode started, so that it can be replayed.
         self.resumable = False
         self.core: Any = None  # once open, one of the environments without its wrappers
@@ -142,7 +142,7 @@ class Simulator(ABC):
 
     def _note_options(self, env: int, options: Arrays) -> None:
         if options:
-            self.options[env] = options
+            self.options[env] = numeric(options)
         else:
             self.options.pop(env, None)
 
@@ -177,6 +177,14 @@ def scalar_reward(reward: Any) -> float:
             "in the info dict, where info_keys can ask for it."
         )
     return float(array.item())
+
+
+def reset_options(options: Arrays) -> dict[str, Any]:
+    """One row of `env_info` as `reset` gets it: copies, with single values as Python objects."""
+    return {
+        k: array.copy() if array.ndim else copy.deepcopy(array.item())
+        for k, array in options.items()
+    }
 
 
 def call_or_get(attribute: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

@@ -123,9 +123,9 @@ class CompiledPolicy(Policy):
                 self._state = {k: torch.from_numpy(v) for k, v in self._state_arrays.items()}
             record.state = self._state
 
-    def _initial_state(self, record: Record) -> dict[str, Tensor]:
+    def _initial_state(self, record: Record, first_draw: int = 2**16) -> dict[str, Tensor]:
         self._may_have_changed = True
-        return super()._initial_state(record)
+        return super()._initial_state(record, first_draw)
 
     def _check(self, inputs: Tensors, results: Groups) -> None:
         """Raise unless the eager agent gives the same `results` as the graph on these `inputs`."""

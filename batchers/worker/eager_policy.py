@@ -15,12 +15,17 @@ from .agent_checks import AgentChecks
 from .messages import Request, Setup
 from .record import Record
 
+# In bytes per row. A batch of whole episodes leaves out a state of this size, such as a KV cache,
+# because `replay` can get it from `initial_state`.
+LARGE_STATE = 2**14
+
 
 class Policy:
     """Calls the agent on a record's observation, and keeps the agent's state from step to step.
 
     Attributes:
         first_state: the state before each row's first step in this request, `[rows, ...]` per key.
+        left_out: the keys of the state that this request's batch does not store.
     """
 
     def __init__(self, setup: Setup, checks: AgentChecks, streams: Streams) -> None:
@@ -40,6 +45,8 @@ class Policy:
         self._agent_info = request.agent_info
         self.first_state: Arrays = {}
         self._unstarted = np.ones(len(request.seeds), bool)  # rows without a first state yet
+        self.left_out: set[str] = set()
+        self._may_leave_out = request.n_timesteps is None  # every row starts with an episode
 
     def act(self, record: Record) -> None:
         """Read `record.observation`, write `record.output`, and replace `record.state`."""
@@ -61,6 +68,8 @@ class Policy:
         starts = record.observation["episode_start"]
         if np.count_nonzero(starts):
             initial = self._initial_state(record)
+            if self._may_leave_out:
+                self.left_out, self._may_leave_out = self._reproducible(initial, record), False
             mask = self._to_tensor(starts.copy())
             record.state = reset_rows(record.state or initial, initial, mask)
 
@@ -70,11 +79,18 @@ class Policy:
             state = self._checks.initial_state(record.state, len(record.envs))
             record.state = {key: tensor.to(self._device) for key, tensor in state.items()}
 
-    def _initial_state(self, record: Record) -> dict[str, Tensor]:
+    def _reproducible(self, initial: dict[str, Tensor], record: Record) -> set[str]:
+        """If the state is large, its keys that come out the same with other random draws."""
+        if sum(tensor.nbytes for tensor in initial.values()) < LARGE_STATE * len(record.envs):
+            return set()
+        again = self._initial_state(record, first_draw=2**17)
+        return {key for key, tensor in initial.items() if tensor.equal(again[key])}
+
+    def _initial_state(self, record: Record, first_draw: int = 2**16) -> dict[str, Tensor]:
         n = len(record.envs)
         # Number these draws separately, so that one row's reset does not shift the noise that
         # `forward` draws for the other rows.
-        self._streams.begin_draws(first=2**16)
+        self._streams.begin_draws(first_draw)
         returned = self._agent.initial_state(self._agent_info_for(record), n)
         initial = self._checks.initial_state(returned, n)
         return {key: tensor.to(self._device) for key, tensor in initial.items()}
@@ -110,6 +126,8 @@ class Policy:
         """Save the state where `new` (bool `[n]`) is true as the first state of these `rows`."""
         self._unstarted[rows] = False
         for key, tensor in state.items():
+            if key in self.left_out:
+                continue
             values = tensor.numpy(force=True)
             if key not in self.first_state:
                 shape = (len(self._unstarted), *values.shape[1:])

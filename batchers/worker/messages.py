@@ -7,7 +7,7 @@ import torch
 
 from ..compile.graph import Example, Graph
 from ..core.agent import Agent
-from ..data.arrays import Arrays
+from ..data.arrays import Array, Arrays
 from ..data.schema import Schema
 from ..environments.infos import Missing
 from ..environments.making import EnvMaker, Spaces
@@ -47,6 +47,7 @@ class Request(NamedTuple):
     n_timesteps: int | None  # None plays every row to its end
     autoreset: bool  # whether a row continues with a new episode when one ends
     reset: bool  # whether to start new episodes instead of continuing the last request's
+    env_seeds: Array | None = None  # for `env.reset`, if it is not to get `seeds`
     # The dispatcher fills in the rest.
     id: int = 0
     slot: int = 0  # which slot memory to write

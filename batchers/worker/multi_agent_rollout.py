@@ -164,6 +164,8 @@ class GameRollout:
             new = kept[self._unstarted[players.row[kept]]]
             self._unstarted[players.row[new]] = False
             for key, rows in self._state_before_move.items():
+                if key in self.policy.left_out:
+                    continue
                 values = rows[torch.from_numpy(new)].numpy(force=True)
                 if key not in self._first_state:
                     shape = (len(self._unstarted), *values.shape[1:])

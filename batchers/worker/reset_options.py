@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..data.arrays import Arrays
+from ..data.arrays import Arrays, numeric
 from ..environments.simulator import Simulator
 from .messages import Inherited
 from .record import Record
@@ -22,6 +22,7 @@ class OptionTracker:
         self._options: dict[int, Arrays] = {}
         self._ends: dict[int, int] = {}  # how many steps the slot held when each episode ended
         if simulator.options or env_info:
+            env_info = numeric(env_info)  # a batch holds no other values
             for env, row in zip(record.envs, record.row.tolist(), strict=True):
                 if not _same_options(options := simulator.options.get(env, {}), env_info, row):
                     self._options[row] = options

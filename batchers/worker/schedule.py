@@ -133,6 +133,8 @@ class Schedule:
             record.row[indices], seeds = rows, self._seeds[rows]
             self._streams.seed([record.envs[index] for index in indices.tolist()], seeds)
             self._streams.select(record.envs)
+            if self._request.env_seeds is not None:
+                seeds = self._request.env_seeds[rows]
         options = {k: values[record.row[indices]] for k, values in self._request.env_info.items()}
         self._simulator.reset(record, indices, seeds, options)
 

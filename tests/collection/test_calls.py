@@ -151,7 +151,7 @@ def test_bad_settings(settings, message):
         (lambda b: b.reexecute(), "no request to repeat"),
         (lambda b: b.execute(0), "n_episodes is 0"),
         (lambda b: b.execute(16, {"epsilon": [0.1] * 8}), r'\["epsilon"\] has 8 rows, but 16 ep'),
-        (lambda b: b.collect(2, env_info={"level": "hard"}), "send text as an index"),
+        (lambda b: b.collect(2, {"level": "hard"}), "Only env_info may hold text"),
         (lambda b: b.execute(2, seeds=[1]), "seeds has 1 values"),
         (lambda b: b.execute(1, seeds=[-1]), r"seeds\[0\] is -1"),
         (lambda b: b.collect(1, timeout=-1), "timeout is -1"),
