@@ -64,6 +64,7 @@ nav:
       - training.md
       - own-parts.md
       - recipes.md
+      - goals.md
       - experiments.md
       - learners.md
       - run-folder.md

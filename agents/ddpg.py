@@ -30,6 +30,7 @@ from batchers.agents.networks import (
 )
 from batchers.agents.runs import (
     BaseLearner,
+    Hindsight,
     OnLog,
     Progress,
     Run,
@@ -63,8 +64,10 @@ class Config(TrainingConfig):
     """Steps per environment that the workers collect before they get new weights."""
     gamma: float = 0.99
     """The discount factor."""
-    n_steps: int = 3
-    """The n of n-step returns: how many rewards the target sums before it bootstraps."""
+    n_steps: int | None = None
+    """How many rewards an n-step target sums before it bootstraps: 3, or 1 with --hindsight."""
+    hindsight: int = 0
+    """Hindsight experience replay: how many relabelled copies of each step to store, such as 4."""
     tau: float = 0.005
     """The Polyak averaging coefficient: how far the target networks move at each update."""
     learning_rate: float = 1e-3
@@ -90,9 +93,12 @@ class Config(TrainingConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.n_steps = self.checked_n_steps(self.n_steps, self.hindsight, default=3)
         self.require("at least 1", "n_envs", "n_timesteps", "n_steps", "batch_size", "buffer_size")
         self.require("at least 1", "sigma_steps", "hidden_size")
-        self.require("at least 0", "learning_rate", "learning_starts", "sigma", "final_sigma")
+        self.require(
+            "at least 0", "hindsight", "learning_rate", "learning_starts", "sigma", "final_sigma"
+        )
         self.require("above 0", "updates_per_step")
         self.require("from 0 to 1", "gamma", "tau")
         self.require_with("sigma_steps", "final_sigma")
@@ -136,7 +142,8 @@ class Learner(BaseLearner):
         self.target_agent, self.target_critic = target_of(self.agent), target_of(self.critic)
         self.optimizer = adam(self.agent, config.learning_rate)
         self.critic_optimizer = adam(self.critic, config.learning_rate)
-        self.n_step = NStep(config.n_steps, config.gamma)
+        self.n_step = NStep(config.n_steps or 1, config.gamma)
+        self.hindsight = Hindsight(config, task) if config.hindsight else None
         capacity = task.capacity(config.buffer_size, config.n_envs * config.n_timesteps)
         seed = seed_for(config, "replay")
         self.buffer = ReplayBuffer(capacity, seed=seed, frame_stack=task.frame_stack)
@@ -148,6 +155,8 @@ class Learner(BaseLearner):
     def store(self, batch: TemporalDictTensor) -> None:
         """Add `batch` to the replay buffer, and update the observation normalisation."""
         transitions = self.n_step.push(self.task.for_learning(batch))
+        if self.hindsight:
+            transitions, batch = self.hindsight.extend(transitions, batch)
         self.buffer.add(self.task.to_store(transitions, "unit_action"))
         observe(batch, self.agent, self.critic, self.target_agent, self.target_critic)
 

@@ -39,6 +39,7 @@ from batchers.agents.networks import (
 )
 from batchers.agents.runs import (
     BaseLearner,
+    Hindsight,
     OnLog,
     Overlap,
     Progress,
@@ -75,8 +76,10 @@ class Config(TrainingConfig):
     """Steps per environment that the workers collect before they get new weights."""
     gamma: float = 0.99
     """The discount factor."""
-    n_steps: int = 3
-    """The n of n-step returns: how many rewards the target sums before it bootstraps."""
+    n_steps: int | None = None
+    """How many rewards an n-step target sums before it bootstraps: 3, or 1 with --hindsight."""
+    hindsight: int = 0
+    """Hindsight experience replay: how many relabelled copies of each step to store, such as 4."""
     double: bool = True
     """Double Q-learning: the online network selects the next action, the target evaluates it."""
     loss: Literal["mse", "huber"] = "mse"
@@ -122,9 +125,10 @@ class Config(TrainingConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.n_steps = self.checked_n_steps(self.n_steps, self.hindsight, default=3)
         self.require("at least 1", "n_envs", "n_timesteps", "n_steps", "target_update_interval")
         self.require("at least 1", "batch_size", "buffer_size", "hidden_size")
-        self.require("at least 0", "learning_rate", "learning_starts")
+        self.require("at least 0", "hindsight", "learning_rate", "learning_starts")
         self.require("above 0", "max_grad_norm", "updates_per_step")
         self.require("from 0 to 1", "gamma", "priority_alpha", "priority_beta")
         self.require("from 0 to 1", "exploration_initial_eps", "exploration_final_eps")
@@ -178,7 +182,7 @@ def n_step_returns(rows: TemporalDictTensor, next_value: Tensor, config: Config)
     continues = rows.mask().roll(-1, 1) & ~ends
     continues[:, -1] = False
     reward, bootstrap = config.rewards(rows), next_value
-    for _ in range(config.n_steps):  # each iteration looks one step further
+    for _ in range(config.n_steps or 1):  # each iteration looks one step further
         returns = reward + config.gamma * bootstrap
         bootstrap = torch.where(continues, returns.roll(-1, 1), next_value)
     return returns
@@ -231,6 +235,12 @@ class Learner(BaseLearner):
         alpha = config.priority_alpha if config.prioritized or self.recurrent else 0
         settings: dict[str, Any] = {"alpha": alpha, "seed": seed_for(config, "replay")}
         settings["frame_stack"] = task.frame_stack
+        if config.hindsight and self.recurrent:
+            raise ValueError(
+                "hindsight relabels single steps, but a recurrent agent learns from sequences, "
+                "whose hidden states hold the real goal. Leave out one of the two."
+            )
+        self.hindsight = Hindsight(config, task) if config.hindsight else None
         self.buffer: Any
         if self.recurrent:
             self.overlap = Overlap()
@@ -240,7 +250,7 @@ class Learner(BaseLearner):
             min_steps = 2 * config.buffer_size if task.n_players else 0
             self.buffer = SequenceBuffer(n_rows, min_steps=min_steps, **settings)
         else:
-            self.n_step = NStep(config.n_steps, config.gamma)
+            self.n_step = NStep(config.n_steps or 1, config.gamma)
             self.buffer = ReplayBuffer(capacity, **settings)
 
     def agent_info(self, step: int) -> dict[str, Tensor]:
@@ -260,7 +270,10 @@ class Learner(BaseLearner):
                 segments.info["burn_in"] = burn_in_of_players(batch, self.config)
             self.buffer.add(self.overlap.push(segments))
         else:
-            self.buffer.add(task.to_store(self.n_step.push(task.for_learning(batch)), "action"))
+            transitions = self.n_step.push(task.for_learning(batch))
+            if self.hindsight:
+                transitions, batch = self.hindsight.extend(transitions, batch)
+            self.buffer.add(task.to_store(transitions, "action"))
         observe(batch, self.q_agent)
 
     @compilable

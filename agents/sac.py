@@ -30,6 +30,7 @@ from batchers.agents.networks import (
 )
 from batchers.agents.runs import (
     BaseLearner,
+    Hindsight,
     OnLog,
     Progress,
     Run,
@@ -64,6 +65,8 @@ class Config(TrainingConfig):
     """The discount factor."""
     n_steps: int = 1
     """The n of n-step returns: how many rewards the target sums before it bootstraps."""
+    hindsight: int = 0
+    """Hindsight experience replay: how many relabelled copies of each step to store, such as 4."""
     tau: float = 0.005
     """The Polyak averaging coefficient: how far the target critics move at each update."""
     learning_rate: float = 1e-3
@@ -85,9 +88,10 @@ class Config(TrainingConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.n_steps = self.checked_n_steps(self.n_steps, self.hindsight, default=1)
         self.require("at least 1", "n_envs", "n_timesteps", "n_steps", "batch_size", "buffer_size")
         self.require("at least 1", "hidden_size")
-        self.require("at least 0", "learning_rate", "learning_starts")
+        self.require("at least 0", "hindsight", "learning_rate", "learning_starts")
         self.require("above 0", "updates_per_step", "initial_temperature")
         self.require("from 0 to 1", "gamma", "tau")
 
@@ -107,6 +111,7 @@ class Learner(BaseLearner):
         self.critic_optimizer = adam(self.critic, config.learning_rate)
         self.temperature_optimizer = adam(self.log_temperature, config.learning_rate)
         self.n_step = NStep(config.n_steps, config.gamma)
+        self.hindsight = Hindsight(config, task) if config.hindsight else None
         capacity = task.capacity(config.buffer_size, config.n_envs * config.n_timesteps)
         seed = seed_for(config, "replay")
         self.buffer = ReplayBuffer(capacity, seed=seed, frame_stack=task.frame_stack)
@@ -118,6 +123,8 @@ class Learner(BaseLearner):
     def store(self, batch: TemporalDictTensor) -> None:
         """Add `batch` to the replay buffer, and update the observation normalisation."""
         transitions = self.n_step.push(self.task.for_learning(batch))
+        if self.hindsight:
+            transitions, batch = self.hindsight.extend(transitions, batch)
         self.buffer.add(self.task.to_store(transitions, "unit_action"))
         observe(batch, self.agent, self.critic, self.target_critic)
 

@@ -14,7 +14,7 @@ EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 
 # The flags of a short run, and a score far above the baseline's and well below any seed's.
 RUNS = {
-    "hindsight.py": ("--updates 30", 0.7),  # without relabelling: 0
+    "hindsight.py": ("--steps 15000 --n-bits 12 --n-workers 0", 0.7),  # without hindsight: near 0
     "attention.py": ("--updates 200 --n-workers 0", 0.7),  # without memory: 0.25
     "skills.py": ("--updates 120 --n-workers 0", 0.6),  # without the learned reward: under 0.4
     "self_play.py": ("--updates 20 --n-workers 0", 0.72),  # random play: 0.56
@@ -53,7 +53,7 @@ def test_a_private_name_is_noticed(source, name):
 def test_every_example_is_run_and_documented():
     tested_apart = {"grpo.py", "language_model.py"}  # in test_language_model.py
     assert {path.name for path in EXAMPLES} == set(RUNS) | tested_apart
-    page = (ROOT / "docs/examples.md").read_text("utf-8")
+    page = "".join((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("examples", "goals"))
     assert [name for name in RUNS if f"python examples/{name}" not in page] == []
 
 
@@ -79,7 +79,6 @@ def test_learns(name, tmp_path):
         timeout=200,
     )
     assert (result.returncode, result.stderr) == (0, "")
-    assert result.stdout.startswith("update")
     assert float(result.stdout.split()[-1]) > least, result.stdout
 
 

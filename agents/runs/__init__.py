@@ -4,6 +4,7 @@ from ..settings.config import TrainingConfig, seed_for
 from ..settings.flags import Part
 from .building import build_actor_critic, build_q_agent, is_recurrent
 from .compiling import compilable
+from .hindsight import Hindsight
 from .learner import BaseLearner
 from .loops import train_off_policy, train_on_policy
 from .metrics import OnLog, Progress
@@ -13,6 +14,7 @@ from .task import Task, successor
 
 __all__ = [
     "BaseLearner",
+    "Hindsight",
     "OnLog",
     "Overlap",
     "Part",

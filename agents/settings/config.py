@@ -31,7 +31,7 @@ INCIDENTAL = frozenset(
 # The largest values that a new run accepts. Larger ones would exhaust memory, or never start.
 LIMITS = {
     8_192: ("hidden_size",),
-    1_024: ("n_workers", "n_threads", "max_pending"),
+    1_024: ("n_workers", "n_threads", "max_pending", "hindsight"),
     10_000: ("n_steps", "n_epochs", "n_particles", "n_actions", "cg_max_steps", "updates_per_step"),
     100_000: ("n_envs", "n_episodes", "eval_episodes"),
     10_000_000: ("n_timesteps", "batch_size", "critic_batch_size"),
@@ -199,6 +199,15 @@ class TrainingConfig:
             raise ValueError(
                 f"{name} is {value!r}, which does nothing without {other}. Add {flag}."
             )
+
+    def checked_n_steps(self, n_steps: int | None, hindsight: int, default: int) -> int:
+        """The n of an off-policy algorithm's n-step returns. `hindsight` allows only 1."""
+        if hindsight and n_steps not in (None, 1):
+            raise ValueError(
+                f"n_steps is {n_steps}, but hindsight needs one-step targets: the later actions "
+                "were chosen for another goal. Leave n_steps out."
+            )
+        return (1 if hindsight else default) if n_steps is None else n_steps
 
     # Users' copies of released algorithms call these methods by their old names.
     _require, _require_with = require, require_with

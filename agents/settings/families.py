@@ -33,6 +33,9 @@ FAMILIES = {
     ),
     "MinAtar": Family(r"MinAtar/.*", "minatar.gym", "minatar", {}),
     "POPGym": Family(r"popgym-.*", "popgym", "popgym", {}),
+    "Robotics": Family(
+        r"Fetch.*|(Point|Ant)Maze_.*", "gymnasium_robotics", "gymnasium-robotics", {}
+    ),
     "MiniGrid": Family(
         r"MiniGrid-.*",
         "minigrid",

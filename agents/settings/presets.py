@@ -59,6 +59,7 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "td3": {"Pendulum-v1": _PENDULUM},
     "sac": {
         "Pendulum-v1": _PENDULUM | {"n_steps": 3, "batch_size": 128},
+        "FetchReach-v4": _SMALL_NETWORK | {"gamma": 0.95, "initial_temperature": 0.1},
         "HalfCheetah-v5": {"gamma": 0.98, "batch_size": 128, "learning_starts": 5000}
         | {"initial_temperature": 0.2},
     },
@@ -80,6 +81,8 @@ def preset_for(algorithm: str, env: str, given: Mapping[str, Any]) -> dict[str, 
         overridden.update(NETWORK_SETTINGS)
     if given.get("critic_keys"):
         overridden.add("share_encoder")
+    if given.get("hindsight"):
+        overridden.add("n_steps")
     if "hidden_size" in given:
         overridden.add("net_arch")
     keywords = preset.get("env_kwargs")
