@@ -89,7 +89,7 @@ class LanguageModel(Agent):
         with torch.no_grad():
             out, logits = self.body(probe, use_cache=True), model(probe).logits
             if not torch.allclose(self.head(out.last_hidden_state), logits, atol=1e-4):
-                raise ValueError(f"{type(model).__name__} rescales its logits. Do so in `policy`.")
+                raise ValueError(f"{config.model_type} rescales its logits. Do so in `policy`.")
         layers = out.cache.layers
         _, n_heads, _, size = layers[0].keys.shape
         self.cache_shape = len(layers), 2, n_heads, max_length, size

@@ -298,7 +298,7 @@ def _unroll(
     counts = [n for n in mask.sum(0).tolist() if n]
     steps = {key: value.split(counts) for key, value in observation.items()}
     rows = torch.arange(len(mask), device=mask.device)
-    outputs, states = [], []
+    outputs, states = [], list[Tensors]()
     for t, n in enumerate(counts):
         if n < len(rows):  # some rows have ended
             kept = mask[rows, t]

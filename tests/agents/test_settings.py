@@ -96,7 +96,7 @@ def test_every_preset_is_valid():
             if env in FAMILIES:
                 continue  # test_real_environments.py trains with those
             assert ALGORITHMS[name].Config.tuned(env).to_dict().items() >= preset.items()
-            outside = env.startswith(("popgym-", "mpe2."))  # of packages that may be missing
+            outside = env.startswith(("popgym-", "mpe2.", "Fetch"))  # their packages may be missing
             assert env in gym.registry or outside
 
 
