@@ -1,7 +1,7 @@
 """Validates a batcher's arguments before anything is started or sent."""
 
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -96,16 +96,16 @@ def per_row(name: str, info: Info, n: int, unit: str) -> Arrays:
 
 def _as_objects(name: str, value: Any, n: int, unit: str) -> Array:
     """Copies of each row's value, in a form that a checkpoint can hold. One string serves all."""
+    value = value.tolist() if isinstance(value, np.ndarray) else value
     if isinstance(value, str | bytes):
         value = [value] * n
-    if isinstance(value, Mapping | set) or not isinstance(value, Iterable):
+    if isinstance(value, Mapping | set) or not isinstance(value, Collection):
         raise TypeError(
             f"{name} is {reprlib.repr(value)}. Give a list with one value per {unit}, or a single "
             f"number or string for all of them. To give all the same value, use [value] * {n}."
         )
-    rows = value.tolist() if isinstance(value, np.ndarray) else list(value)
     try:
-        return object_array(decode(encode(rows, name)))
+        return object_array(decode(encode(list(value), name)))
     except UnsavableError as error:
         raise TypeError(
             f"{error}, which a checkpoint could not hold. Give numbers, text, arrays, or lists and "

@@ -1,6 +1,7 @@
 """What a language model needs of a batcher: groups, text for `reset`, and a large state."""
 
 import io
+import itertools
 
 import gymnasium as gym
 import numpy as np
@@ -94,7 +95,7 @@ def test_bad_env_seeds_are_refused():
 )
 def test_values_that_are_no_tensor_reach_reset_as_they_are(values):
     with EpisodeBatcher(Remembers(), Counter, n_envs=2, n_workers=0) as batcher:
-        batch = batcher.collect(2, env_info={"own": values, "shared": "all", "length": 2})
+        batch = batcher.collect(2, env_info={"own": values, "shared": np.array("all"), "length": 2})
         batcher.load_state_dict(saved_and_loaded(batcher.state_dict()))
         for _ in range(2):
             options = batcher.get_attr("options")
@@ -139,6 +140,7 @@ def test_segments_with_text_resume_exactly(n_workers):
         ({"env_info": {"prompt": ["a", "b", "c"]}}, ValueError, "has 3 rows, but 2 episodes"),
         ({"env_info": {"prompt": {"a": 1, "b": 2}}}, TypeError, r"\[value\] \* 2"),
         ({"env_info": {"prompt": ["a", object()]}}, TypeError, r'"prompt"\]\[1\] is a object'),
+        ({"env_info": {"prompt": itertools.cycle("a")}}, TypeError, "Give a list"),
         ({"agent_info": {"prompt": "a"}}, TypeError, "Only env_info may hold text"),
     ],
 )
