@@ -123,7 +123,7 @@ class CompiledPolicy(Policy):
                 self._state = {k: torch.from_numpy(v) for k, v in self._state_arrays.items()}
             record.state = self._state
 
-    def _initial_state(self, record: Record, first_draw: int = 2**16) -> dict[str, Tensor]:
+    def _initial_state(self, record: Record, first_draw: int) -> dict[str, Tensor]:
         self._may_have_changed = True
         return super()._initial_state(record, first_draw)
 

@@ -67,7 +67,7 @@ class Policy:
             return  # the agent has no hidden state
         starts = record.observation["episode_start"]
         if np.count_nonzero(starts):
-            initial = self._initial_state(record)
+            initial = self._initial_state(record, first_draw=2**16)
             if self._may_leave_out:
                 self.left_out, self._may_leave_out = self._reproducible(initial, record), False
             mask = self._to_tensor(starts.copy())
@@ -86,7 +86,7 @@ class Policy:
         again = self._initial_state(record, first_draw=2**17)
         return {key for key, tensor in initial.items() if tensor.equal(again[key])}
 
-    def _initial_state(self, record: Record, first_draw: int = 2**16) -> dict[str, Tensor]:
+    def _initial_state(self, record: Record, first_draw: int) -> dict[str, Tensor]:
         n = len(record.envs)
         # Number these draws separately, so that one row's reset does not shift the noise that
         # `forward` draws for the other rows.

@@ -122,9 +122,8 @@ class CompiledUpdate:
                 check(plan, call, leaves)
             result = plan.run(leaves)
         except GraphFailed as error:
-            outcome_of(
-                plan.trace, call, leaves
-            )  # raises the function's clearer error, if it has one
+            # This raises the function's own, clearer error, if it has one.
+            outcome_of(plan.trace, call, leaves)
             raise NotCompilable(
                 None, f"ONNX Runtime failed where PyTorch does not ({summary(error.args[0])}).",
                 "Write it with more common operations, on float32 and int64 tensors.",
