@@ -1,6 +1,6 @@
 """Ready-made agents and algorithms. Each algorithm is one module, with `Config` and `train`."""
 
-from . import a2c, ddpg, dpo, dqn, impala, networks, ppo, reinforce, runs, sac, td3, trpo
+from . import a2c, bc, ddpg, dpo, dqn, impala, iql, networks, ppo, reinforce, runs, sac, td3, trpo
 from .algorithms import load_config, resume
 from .networks import ActorCritic, DeterministicAgent, DistillationAgent, QAgent, SquashedAgent
 from .runs import TrainingConfig
@@ -22,6 +22,7 @@ __all__ = [
     "SquashedAgent",
     "TrainingConfig",
     "a2c",
+    "bc",
     "compare_runs",
     "ddpg",
     "dpo",
@@ -29,6 +30,7 @@ __all__ = [
     "evaluate",
     "export_policy",
     "impala",
+    "iql",
     "load_agent",
     "load_config",
     "load_policy",

@@ -41,6 +41,12 @@ Trust = Annotated[
     tyro.conf.arg(help="Allow the run's settings to call any code, not only known safe classes."),
 ]
 
+_FIGURES = {  # how the progress bar shows a figure that is not a return
+    "train success": "success {:.0%}",
+    "eval success": "success {:.0%}",
+    "loaded": "{:.0%} of the data set loaded",
+}
+
 USAGE = f"""usage: batchers COMMAND ...
 
   train ALGORITHM ENV   train an agent, into a new run folder
@@ -168,7 +174,7 @@ def eval_(
         "return_against_random" in result
     )
     lines = [template.format(**result)]
-    lines += [f"  {k.partition('/')[2]}: {v:.2f}" for k, v in result.items() if "/" in k]
+    lines += [f"  {k.removeprefix('mean_return/')}: {v:.2f}" for k, v in result.items() if "/" in k]
     print(json_module.dumps(result) if json else "\n".join(lines))
 
 
@@ -259,7 +265,8 @@ def export(
         out: The file to write. By default policy.onnx in that folder.
         checkpoint: The last weights, or those that scored best during training.
     """
-    print(f"The policy is in {export_policy(folder, out, checkpoint, trust=trust)}")
+    written = export_policy(folder, out, checkpoint, trust=trust)
+    print(f"{'The policy is' if written.is_file() else 'One policy per team is'} in {written}")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -342,15 +349,15 @@ def _train_with_progress_bar(
         nonlocal bar
         if bar is None:  # created late, so that no empty bar precedes an early error
             bar = tqdm(
-                total=total, initial=min(done, total), unit="step", unit_scale=True,
+                total=total, initial=min(done, total), unit="step", unit_scale=True, miniters=0,
                 mininterval=0.1 if sys.stderr.isatty() else 10,
             )  # fmt: skip
         shown = ", ".join(
-            f"success {value:.0%}" if name.endswith("success") else f"{name} return {value:.1f}"
+            _FIGURES.get(name, name + " return {:.1f}").format(value)
             for name, value in sorted(returns.items())
         )
         bar.set_postfix_str(shown, refresh=False)
-        bar.update(min(step, total) - bar.n)
+        bar.update(0 if "loaded" in returns else min(step, total) - bar.n)
 
     try:
         folder = training(progress)

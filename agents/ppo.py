@@ -31,6 +31,7 @@ from batchers.agents.runs import (
     Progress,
     Run,
     Task,
+    TeamList,
     TrainingConfig,
     build_actor_critic,
     compilable,
@@ -91,6 +92,8 @@ class Config(TrainingConfig):
     """Use a recurrent network, whose hidden state carries information between steps."""
     cell: Literal["gru", "lstm"] = "gru"
     """The type of recurrent layer, with --recurrent."""
+    teams: TeamList = ()
+    """The teams of a game, each with its own networks: --teams adversary_0 agent_0,agent_1."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

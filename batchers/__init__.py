@@ -2,7 +2,7 @@
 
 from pathlib import Path as _Path
 
-from . import datasets, distributions, exploration, losses, normalization, returns
+from . import datasets, distributions, exploration, losses, normalization, returns, wrappers
 from .backends.process.launching import prestart_workers
 from .buffers.n_step import NStep
 from .buffers.replay_buffer import ReplayBuffer
@@ -48,6 +48,7 @@ __all__ = [
     "replay",
     "returns",
     "to_onnx",
+    "wrappers",
 ]
 
 _builtin.register()

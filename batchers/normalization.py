@@ -106,10 +106,14 @@ class RewardNormalizer(nn.Module):
         self.sums = ObservationNormalizer()
         self.running: dict[int, float] = {}
 
-    def forward(self, reward: Tensor) -> Tensor:
-        # If all sums are equal, as in one-step episodes with a constant reward, do not scale.
+    @property
+    def scale(self) -> Tensor:
+        """What rewards are divided by: the standard deviation of x, or 1 if x never varies."""
         varied = self.sums.std > _EPSILON * self.sums.mean.abs()
-        return (reward / torch.where(varied, self.sums.std, 1)).clamp(-_CLIP, _CLIP)
+        return torch.where(varied, self.sums.std, 1)
+
+    def forward(self, reward: Tensor) -> Tensor:
+        return (reward / self.scale).clamp(-_CLIP, _CLIP)
 
     def observe(self, batch: TemporalDictTensor, /) -> None:
         """Add the rewards of `batch` to the statistics.

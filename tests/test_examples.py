@@ -17,6 +17,7 @@ RUNS = {
     "hindsight.py": ("--steps 15000 --n-bits 12 --n-workers 0", 0.7),  # without hindsight: near 0
     "attention.py": ("--updates 200 --n-workers 0", 0.7),  # without memory: 0.25
     "skills.py": ("--updates 120 --n-workers 0", 0.6),  # without the learned reward: under 0.4
+    "salesman.py": ("--updates 30 --n-workers 0", 0.85),  # a random tour: 0.55
     "self_play.py": ("--updates 20 --n-workers 0", 0.72),  # random play: 0.56
 }
 
@@ -53,7 +54,9 @@ def test_a_private_name_is_noticed(source, name):
 def test_every_example_is_run_and_documented():
     tested_apart = {"grpo.py", "language_model.py"}  # in test_language_model.py
     assert {path.name for path in EXAMPLES} == set(RUNS) | tested_apart
-    page = "".join((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("examples", "goals"))
+    page = "".join(
+        (ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("examples", "goals", "sets")
+    )
     assert [name for name in RUNS if f"python examples/{name}" not in page] == []
 
 

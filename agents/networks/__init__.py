@@ -1,5 +1,6 @@
 """The ready-made agents and critics, and the helpers that algorithms train them with."""
 
+from .action_value import ActionValues
 from .actor_critic import ActorCritic
 from .deterministic_agent import Critic, DeterministicAgent, TwinCritic
 from .distillation_agent import ChoiceNetwork, DistillationAgent, GaussianCritic
@@ -20,6 +21,7 @@ from .squashed_agent import SquashedAgent
 from .trust_region import trust_region_step
 
 __all__ = [
+    "ActionValues",
     "ActorCritic",
     "ChoiceNetwork",
     "Critic",

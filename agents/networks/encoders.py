@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,11 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from batchers import TemporalDictTensor, flatten_space
+from batchers.wrappers import PaddedSpace
 
 from .images import Axes, Image, image_axes
 from .scaling import FixedScale, Standardized, scaling
+from .sets import SetEncoder
 from .user_agent import UserAgent
 from .user_encoder import UserEncoder
 
@@ -39,6 +41,10 @@ class Encoders(nn.ModuleList):
         without: the keys of the frame that it does not read, such as `frame/velocity`.
         info_spaces: the info keys that it also reads, with their spaces.
         action_limit: the agent treats an action bound of this magnitude or more as infinite.
+        name: the key that the space has in a batch.
+
+    Attributes:
+        keys: the keys of a batch that it reads.
     """
 
     def __init__(
@@ -54,14 +60,24 @@ class Encoders(nn.ModuleList):
         without: Container[str] = (),
         info_spaces: Mapping[str, Space[Any]] = {},
         action_limit: float | None = None,
+        name: str = "frame",
     ) -> None:
         super().__init__()
-        parts = flatten_space(observation_space, "frame") | dict(info_spaces)
-        self.spaces: dict[str, Any] = {k: v for k, v in parts.items() if k not in without}
+        self.keys = [key for key in flatten_space(observation_space, name) if key not in without]
+        parts = dict(_parts(observation_space, name, self.keys)) | dict(info_spaces)
+        self.spaces: dict[str, Any] = parts
         self.honours_frame_mask, self.action_limit, self.size = honours_frame_mask, action_limit, 0
+
+        def item_encoder(space: Space[Any], key: str) -> Encoders:
+            return Encoders(
+                space, image_size, normalize, find_axes=find_axes, without=without, name=key
+            )
+
         for i, (key, space) in enumerate(self.spaces.items()):
-            shape: Any = space.shape
-            if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            shape: Any = space.shape or ()
+            if isinstance(space, PaddedSpace):
+                self.append(SetEncoder(space, key, item_encoder))
+            elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
                 self.append(_OneHot(space, key))
             else:
                 axes = find_axes(space, key)
@@ -72,8 +88,24 @@ class Encoders(nn.ModuleList):
 
     def forward(self, observation: Mapping[str, Tensor]) -> Tensor:
         pairs = zip(self.spaces, self, strict=True)
-        parts = [encode(_input(encode, observation[key])) for key, encode in pairs]
+        parts = [
+            encode(
+                observation if isinstance(encode, SetEncoder) else _input(encode, observation[k])
+            )
+            for k, encode in pairs
+        ]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+    def observe(self, steps: Callable[[str], Tensor]) -> None:
+        """Update the running statistics. `steps` returns the values `[n, ...]` of a key."""
+        for key, encoder in zip(self.spaces, self, strict=True):
+            scale = encoder.numbers if isinstance(encoder, Image) else encoder
+            if isinstance(encoder, SetEncoder):
+                for _, item_encoder, mask_key in encoder.parts():
+                    item_encoder.observe(functools.partial(_real_items, steps, mask_key))
+            elif isinstance(scale, Standardized):
+                frames = _input(encoder, steps(key))
+                scale.observe(encoder.pixels(frames) if isinstance(encoder, Image) else frames)
 
 
 def ready_made(encoder: EncoderMaker | None, **settings: Any) -> EncoderMaker:
@@ -105,24 +137,39 @@ class _SharedEncoder(nn.Module):
 def observe(batch: TemporalDictTensor, *networks: nn.Module) -> None:
     """Update the observation normalisation of `networks` with the frames of `batch`."""
     mask = None if set(batch.lengths.tolist()) <= {batch.n_timesteps()} else batch.mask()
-    # A user's agent updates the statistics of its own layers.
+
+    def steps(key: str) -> Tensor:
+        return batch[key].flatten(0, 1) if mask is None else batch[key][mask]
+
+    # A user's agent updates the statistics of its own layers, and a set those of its items.
     layers = ([net] if isinstance(net, UserAgent) else net.modules() for net in networks)
-    for module in itertools.chain(*layers):
+    modules = list(itertools.chain(*layers))
+    of_items = {part for m in modules if isinstance(m, SetEncoder) for part in m.item_encoders}
+    for module in modules:
         if isinstance(module, UserAgent | UserEncoder):
             module.observe(batch)
-        elif isinstance(module, Encoders):
-            for key, encoder in zip(module.spaces, module, strict=True):
-                scale = encoder.numbers if isinstance(encoder, Image) else encoder
-                if isinstance(scale, Standardized):
-                    frames = batch[key].flatten(0, 1) if mask is None else batch[key][mask]
-                    frames = _input(encoder, frames)
-                    scale.observe(encoder.pixels(frames) if isinstance(encoder, Image) else frames)
+        elif isinstance(module, Encoders) and module not in of_items:
+            module.observe(steps)
+
+
+def _parts(space: Space[Any], key: str, wanted: list[str]) -> Iterator[tuple[str, Space[Any]]]:
+    """The arrays and the padded sets of `space` that have a `wanted` key, each with its key."""
+    if isinstance(space, spaces.Dict | spaces.Tuple) and not isinstance(space, PaddedSpace):
+        for name, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from _parts(part, f"{key}/{name}", wanted)
+    elif flatten_space(space, key).keys() & wanted:
+        yield key, space
+
+
+def _real_items(steps: Callable[[str], Tensor], mask_key: str, key: str) -> Tensor:
+    return steps(key)[steps(mask_key)]
 
 
 def _input(encoder: nn.Module, frame: Tensor) -> Tensor:
     """Flatten `frame` to `[n, size]`, unless it is an image."""
-    keeps_shape = frame.ndim == 2 or isinstance(encoder, Image)
-    return frame if keeps_shape else frame.reshape(frame.shape[0], -1)
+    if frame.ndim == 2 or isinstance(encoder, Image):
+        return frame
+    return frame.reshape(frame.shape[0], math.prod(frame.shape[1:]))
 
 
 class _OneHot(nn.Module):

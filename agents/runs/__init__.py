@@ -1,12 +1,13 @@
 """What every algorithm needs besides its mathematics: settings, a task, a run and a loop."""
 
 from ..settings.config import TrainingConfig, seed_for
-from ..settings.flags import Part
+from ..settings.flags import Part, TeamList
 from .building import build_actor_critic, build_q_agent, is_recurrent
 from .compiling import compilable
+from .dataset import Dataset
 from .hindsight import Hindsight
 from .learner import BaseLearner
-from .loops import train_off_policy, train_on_policy
+from .loops import train_off_policy, train_offline, train_on_policy
 from .metrics import OnLog, Progress
 from .overlap import Overlap
 from .run import Run
@@ -14,6 +15,7 @@ from .task import Task, successor
 
 __all__ = [
     "BaseLearner",
+    "Dataset",
     "Hindsight",
     "OnLog",
     "Overlap",
@@ -21,6 +23,7 @@ __all__ = [
     "Progress",
     "Run",
     "Task",
+    "TeamList",
     "TrainingConfig",
     "build_actor_critic",
     "build_q_agent",
@@ -29,5 +32,6 @@ __all__ = [
     "seed_for",
     "successor",
     "train_off_policy",
+    "train_offline",
     "train_on_policy",
 ]

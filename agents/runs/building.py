@@ -12,12 +12,16 @@ from ..settings.config import TrainingConfig
 from ..settings.names import name_of, resolve
 from .learner import BaseLearner
 from .task import Task
+from .team_learner import TeamLearner
 
 AnyLearner = TypeVar("AnyLearner", bound=BaseLearner)
 
 
 def make_learner(learner_class: type[AnyLearner], config: TrainingConfig, task: Task) -> AnyLearner:
-    """An instance of `learner_class`, or of the subclass that the `learner` setting names."""
+    """An instance of `learner_class`, or of the subclass that the `learner` setting names.
+
+    With teams, it is a `TeamLearner` that holds one such instance for each team.
+    """
     chosen = user_learner_class(config) or learner_class
     if not (inspect.isclass(chosen) and issubclass(chosen, learner_class)):
         raise ValueError(
@@ -25,7 +29,8 @@ def make_learner(learner_class: type[AnyLearner], config: TrainingConfig, task: 
             f"Derive it from {learner_class.__module__}.{learner_class.__name__}."
         )
     make: Any = chosen
-    return make(config, task)
+    learner: Any = TeamLearner(make, config, task) if task.teams else make(config, task)
+    return learner
 
 
 def user_learner_class(config: TrainingConfig) -> Any:
@@ -40,8 +45,9 @@ def build_actor_critic(config: Any, task: Task, needs_value: bool = True) -> tup
     Both are the same `ActorCritic`, unless the `agent` setting names the user's agent.
     """
     if config.agent is None:
+        has_critic = getattr(config, "baseline", needs_value)
         agent = ActorCritic(
-            *task.spaces, config.hidden_size, _cell(config), getattr(config, "baseline", True),
+            *task.spaces, config.hidden_size, _cell(config), has_critic,
             **task.network_settings(), critic_encoder=task.critic_encoder(),
             share_encoder=config.share_encoder, log_std_init=config.log_std_init,
         ).to(config.device)  # fmt: skip

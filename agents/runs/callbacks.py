@@ -29,7 +29,7 @@ class Callbacks:
         return len(self._callbacks)
 
     def __call__(
-        self, step: int, batch: TemporalDictTensor, batcher: Any, learner: BaseLearner
+        self, step: int, batch: TemporalDictTensor | None, batcher: Any, learner: BaseLearner
     ) -> bool:
         """Call each callback in order. Returns whether any of them asked to end the run."""
         answers = [callback(step, batch, batcher, learner) for callback in self._callbacks]

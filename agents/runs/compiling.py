@@ -61,7 +61,8 @@ class Compiling:
         config: the run's settings.
         task: its task.
         learner: its learner.
-        sizes: the batcher's `n_envs`, and its `n_timesteps` if it collects segments.
+        sizes: the batcher's `n_envs`, and its `n_timesteps` if it collects segments. An offline
+            run has no batcher, and gives `None`.
         is_ours: whether the algorithm, with its learner and its loop, is a ready-made one.
         saved: the checkpoint that the run resumes from, or else empty.
     """
@@ -71,7 +72,7 @@ class Compiling:
         config: Any,
         task: Task,
         learner: BaseLearner,
-        sizes: Mapping[str, Any],
+        sizes: Mapping[str, Any] | None,
         is_ours: bool,
         saved: Mapping[str, Any],
     ) -> None:
@@ -86,8 +87,10 @@ class Compiling:
             users_code = not is_ours or config.agent or config.encoder
             reason = "Your own code is compiled only with --compile." if users_code else None
             self._why_not = {
-                "agent": reason or _why_agent_would_not_pay(config, learner, sizes),
-                "update": obstacle or reason or _why_update_would_not_pay(config, learner, sizes),
+                "agent": reason or _why_agent_would_not_pay(config, learner, sizes or {}),
+                "update": obstacle
+                or reason
+                or _why_update_would_not_pay(config, learner, sizes or {}),
             }
         else:
             reason = None if config.compile else "compile is false."
@@ -95,6 +98,8 @@ class Compiling:
         # A resumed run may have moved to another device.
         if config.worker_device != "cpu" and not config.compile:
             self._why_not["agent"] = "The workers are not on the CPU."
+        if sizes is None:
+            self._why_not["agent"] = "An offline run collects nothing."
         if obstacle:
             self._why_not["update"] = obstacle
 

@@ -61,7 +61,8 @@ class CriticKeys:
             )
 
     def _without(self, space: Space[Any], key: str) -> Space[Any]:
-        if not (isinstance(space, spaces.Dict) and self.frame_keys):
+        has_critic_part = any(part.startswith(f"{key}/") for part in self.frame_keys)
+        if not (isinstance(space, spaces.Dict) and has_critic_part):
             return space
         kept = [
             (name, self._without(part, f"{key}/{name}"))

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -13,6 +13,7 @@ from batchers import VectorEnvs, env_spaces
 from ..settings.config import TrainingConfig
 from ..settings.families import family_of
 from ..settings.names import is_id, name_of, resolve
+from .teams import Teams
 from .upgrades import Conventions
 from .wrappers import (
     MaskInInfo,
@@ -58,6 +59,7 @@ class EnvFactory:
         is_vector: whether it is a native vector environment.
         spaces: its observation space and its action space, with the wrappers applied.
         players: the names of the players, if it is a PettingZoo game.
+        teams: the game's teams, or `None` without the `teams` setting.
         frame_stack: the number of images in a frame, if the frame is known to be a stack.
         may_report_success: whether its info dict may have `is_success`.
     """
@@ -76,6 +78,9 @@ class EnvFactory:
             )
         # `_inspect` sets these three.
         self.may_report_success = self._ends_at_lost_life = self._has_mask_method = False
+        self.teams: Teams | None = None
+        if teams := getattr(config, "teams", ()):
+            self.teams = self._read_teams(teams)
         self.spaces = self._read_spaces(training=False)
         if config.train_wrappers and (trained := self._read_spaces(training=True)) != self.spaces:
             raise ValueError(
@@ -187,7 +192,17 @@ class EnvFactory:
             wrappers.append((with_whole_games, {}))
         if self._has_mask_method:
             wrappers.append((MaskInInfo, {}))
+        if self.teams:
+            from .padded_games import padded_game
+
+            wrappers.append((padded_game, {"teams": self.teams}))
         return wrappers
+
+    def _read_teams(self, teams: Sequence[Sequence[str]]) -> Teams:
+        if self.is_vector:
+            return Teams(teams, None, self.name)  # which raises
+        with contextlib.closing(self.single_env()) as game:
+            return Teams(teams, game, self.name)
 
     def _read_spaces(self, training: bool) -> tuple[gym.Space[Any], gym.Space[Any]]:
         """Make one environment, inspect it, and return its spaces."""

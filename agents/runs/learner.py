@@ -47,7 +47,8 @@ class BaseLearner:
 
         Args:
             step: the environment steps of the run so far.
-            n_new: how many of them the latest batch has added.
+            n_new: how many of them the latest batch has added. In an offline run both count
+                gradient steps, and include the `n_new` that this call is to take.
         """
         raise NotImplementedError(f"{type(self).__name__} has no update(step, n_new).")
 

@@ -47,7 +47,7 @@ class LearnerState:
     """
 
     def __init__(self, learner: BaseLearner) -> None:
-        self._learner = learner
+        self.learner = learner
         self._initial = self._attributes()
         self._initial_layers = {name: self._layers_of(name) for name in learner.named_networks()}
 
@@ -61,13 +61,13 @@ class LearnerState:
         for name, state in changed.items():
             if name not in self._initial or self._initial[name] == ("scalar", None):
                 _require_plain(name, state)
-        networks = {name: self.attributes_of(name) for name in self._learner.named_networks()}
+        networks = {name: self.attributes_of(name) for name in self.learner.named_networks()}
         attributes = {"learner_attributes": changed, "network_attributes": networks}
-        return self._learner.state_dict() | attributes
+        return self.learner.state_dict() | attributes
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Restore what `state_dict` returned."""
-        learner = self._learner
+        learner = self.learner
         for name, state in saved["learner_attributes"].items():
             setattr(learner, name, restored(getattr(learner, name, None), state))
         learner.load_state_dict(saved)
@@ -90,7 +90,7 @@ class LearnerState:
 
     def require_saveable(self) -> None:
         """Raise if a weight would not be trained, or if some state would not be saved."""
-        learner, networks = self._learner, self._learner.named_networks()
+        learner, networks = self.learner, self.learner.named_networks()
         for layer in (
             each for net in (learner.actor, *networks.values()) for each in net.modules()
         ):
@@ -118,17 +118,17 @@ class LearnerState:
                 )
 
     def _layers_of(self, name: str) -> dict[str, dict[str, Snapshot]]:
-        return module_attributes(getattr(self._learner, name), self._saved_elsewhere())
+        return module_attributes(getattr(self.learner, name), self._saved_elsewhere())
 
     def _saved_elsewhere(self) -> set[int]:
-        parts = vars(self._learner).values()
+        parts = vars(self.learner).values()
         named = (part for part in parts if _has_state_dict(part) or isinstance(part, _SETTINGS))
-        batch = getattr(self._learner, "batch", None)
+        batch = getattr(self.learner, "batch", None)
         latest = [batch] if isinstance(batch, TemporalDictTensor) else []
-        return {id(self._learner), *map(id, named), *map(id, latest)}
+        return {id(self.learner), *map(id, named), *map(id, latest)}
 
     def _attributes(self) -> dict[str, Snapshot]:
-        seen, attributes = self._saved_elsewhere(), vars(self._learner).items()
+        seen, attributes = self._saved_elsewhere(), vars(self.learner).items()
         return {name: snapshot(part, seen) for name, part in attributes if id(part) not in seen}
 
 

@@ -1,4 +1,4 @@
-"""The two training loops that all algorithms share. An algorithm supplies the learner."""
+"""The three training loops that all algorithms share. An algorithm supplies the learner."""
 
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,8 @@ from batchers import EpisodeBatcher, SegmentBatcher, TemporalDictTensor
 from ..networks.collectives import all_gather, gradient_weight
 from .learner import BaseLearner
 from .run import Run
+
+_UPDATES_PER_ITERATION = 100  # of an offline run, which logs and saves between iterations
 
 
 def train_on_policy(
@@ -83,4 +85,25 @@ def train_off_policy(
             learner.store(batch)
             batcher.update(learner.actor.state_dict())  # sends the weights to the workers
             run.record(batch, **{**metrics, "policy_lag": 1})
+    return run.folder
+
+
+def train_offline(run: Run, learner_class: type[BaseLearner]) -> Path:
+    """Pass a data set to the learner's `store`, and then take gradient steps on it.
+
+    The run's `steps` count those gradient steps. The environment is played only to evaluate.
+
+    Args:
+        run: a `Run` that has not been entered yet.
+        learner_class: as for `train_on_policy`. Its attribute `dataset` is a `Dataset`.
+    """
+    with run:
+        learner: Any = run.make_learner(learner_class)
+        for batch in learner.dataset.batches():
+            learner.store(batch)
+            run.report({"loaded": learner.dataset.fraction_read})
+        run.start_offline(learner)
+        while run.remaining:
+            n_new = min(_UPDATES_PER_ITERATION, learner.config.steps - run.step)
+            run.record_updates(n_new, **learner.update(run.step + n_new, n_new))
     return run.folder

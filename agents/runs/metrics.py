@@ -34,27 +34,13 @@ class Metrics:
         self._values: dict[str, list[float]] = defaultdict(list)
         self._last_row = step, time.monotonic()
 
-    def add(self, batch: TemporalDictTensor, metrics: Mapping[str, Tensor | float]) -> None:
+    def add(self, batch: TemporalDictTensor | None, metrics: Mapping[str, Tensor | float]) -> None:
         """Add the episodes that end in `batch`, and the algorithm's `metrics`, from all ranks."""
-        done = batch["_done"].numpy(force=True)
-
-        def at_ends(key: str, where: Any = done) -> list[Any]:
-            return batch[key].numpy(force=True)[where].tolist()  # faster than torch, on few values
-
-        local = {name: at_ends(f"_episode_{name}") for name in ("return", "length")}
-        for key in self._info_keys:
-            name = key.removesuffix("?")
-            if batch[name].ndim == 2:  # one number per step
-                is_present = batch[f"_{key}"].numpy(force=True) if key != name else done
-                local[f"info/{name}"] = list(map(float, at_ends(f"_{name}", done & is_present)))
-        # Once any episode has reported `is_success`, one that does not report it counts as a
-        # failure.
-        if SUCCESS in batch and (self.recent_successes or any(at_ends(f"_{SUCCESS}?"))):
-            local["success_rate"] = list(map(float, at_ends(f"_{SUCCESS}")))
+        local = {} if batch is None else self._episode_ends(batch)
         for name, value in metrics.items():
             local[name] = [value.item() if isinstance(value, Tensor) else value]
         for rank_values in all_gather(local):
-            self.recent += rank_values["return"]
+            self.recent += rank_values.get("return", ())
             self.recent_successes += rank_values.get("success_rate", ())
             for name, values in rank_values.items():
                 self._values[name] += values
@@ -80,3 +66,22 @@ class Metrics:
         self.recent += state["recent"]
         self.recent_successes += state["recent_successes"]
         self._values.update(state["values"])
+
+    def _episode_ends(self, batch: TemporalDictTensor) -> dict[str, list[float]]:
+        """For each metric of an episode, its values in the episodes that end in `batch`."""
+        done = batch["_done"].numpy(force=True)
+
+        def at_ends(key: str, where: Any = done) -> list[Any]:
+            return batch[key].numpy(force=True)[where].tolist()  # faster than torch, on few values
+
+        local = {name: at_ends(f"_episode_{name}") for name in ("return", "length")}
+        for key in self._info_keys:
+            name = key.removesuffix("?")
+            if batch[name].ndim == 2:  # one number per step
+                is_present = batch[f"_{key}"].numpy(force=True) if key != name else done
+                local[f"info/{name}"] = list(map(float, at_ends(f"_{name}", done & is_present)))
+        # Once any episode has reported `is_success`, one that does not report it counts as a
+        # failure.
+        if SUCCESS in batch and (self.recent_successes or any(at_ends(f"_{SUCCESS}?"))):
+            local["success_rate"] = list(map(float, at_ends(f"_{SUCCESS}")))
+        return local

@@ -69,7 +69,7 @@ class Monitor:
         for name, value in row.items():
             self.logger.add_scalar(name, value, step)
         if row and self._on_log:
-            with _isolated_callback():
+            with isolated_callback():
                 answer = self._on_log(step, row, self._learner.agent)
             self.ended |= answer is not None and not answer
 
@@ -77,7 +77,7 @@ class Monitor:
         """Pass the latest returns to `progress`."""
         self._report_time = time.monotonic()
         if self._progress:
-            with _isolated_callback():
+            with isolated_callback():
                 self._progress(step, self._latest)
 
     def evaluate(self, step: int) -> None:
@@ -103,7 +103,7 @@ class Monitor:
 
 
 @contextlib.contextmanager
-def _isolated_callback() -> Iterator[None]:
+def isolated_callback() -> Iterator[None]:
     """Keep a callback's random numbers and collective operations from affecting training."""
     with released_rng(), distributed_mode(False):
         yield

@@ -12,7 +12,7 @@ from .checkpoints import load_checkpoint
 from .global_rng import exclusive_rng
 from .learner import BaseLearner
 from .saver import Saver
-from .scoring import Scorer, is_cooperative, returns_by_player, success_rate
+from .scoring import Scorer, is_cooperative, returns_by_player, returns_by_team, success_rate
 from .task import Task
 
 _ATTEMPTS = 3  # failures in a row, after which the run ends
@@ -85,8 +85,11 @@ class PeriodicEvaluation:
         row |= {f"eval/return/{name}": value for name, value in by_player.items()}
         if self._is_cooperative is None and (found := is_cooperative(episodes)) is not None:
             self._is_cooperative, self._best = found, -math.inf
-        if against_random is not None and not self._is_cooperative:
-            score = row["eval/return_against_random"] = against_random
+        against_random = None if self._is_cooperative else against_random
+        if against_random is not None:
+            score = row["eval/return_against_random"] = against_random.nanmean().item()
+        by_team = returns_by_team(episodes, against_random, self._task.teams)
+        row |= {f"eval/{name}": value for name, value in by_team.items()}
         if self._best <= score < math.inf:
             self._best = score
             result_entries = {"mean_return": score, "is_cooperative": self._is_cooperative}

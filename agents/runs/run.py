@@ -26,7 +26,7 @@ from .in_flight import InFlight
 from .learner import BaseLearner
 from .learner_state import LearnerState
 from .metrics import Metrics, OnLog, Progress
-from .monitoring import Monitor
+from .monitoring import Monitor, isolated_callback
 from .nan_checks import require_learnable
 from .periodic_evaluation import PeriodicEvaluation
 from .provenance import code_digest, write_record
@@ -34,6 +34,7 @@ from .rendering import render_episodes
 from .saver import Saver
 from .signals import DeferredSignals
 from .task import Task
+from .team_learner import TeamLearner
 from .warm_start import initialize, read_initial
 
 AnyBatcher = TypeVar("AnyBatcher", SegmentBatcher, EpisodeBatcher)
@@ -42,7 +43,7 @@ _LOG_POINTS = 500  # how many times a run logs its training metrics, at most
 
 
 class Run:
-    """Manages one training run. Pass it to `train_on_policy` or `train_off_policy`.
+    """Manages one training run. Pass it to a loop, such as `train_on_policy`.
 
     To write your own loop, enter it as a context manager, and call `make_learner` and `start`. In
     each iteration, `check` the batch, learn, send the weights to the batcher, and call `record`.
@@ -61,8 +62,8 @@ class Run:
 
     Attributes:
         task: makes the environment and the user's networks.
-        step: the environment steps recorded so far.
-        n_new: the environment steps in the last batch.
+        step: the environment steps recorded so far, or the gradient steps of an offline run.
+        n_new: how many of them the last iteration added.
     """
 
     def __init__(
@@ -83,6 +84,7 @@ class Run:
         self._learner_class: type | None = None  # set by `make_learner`
         self._folder = Path(config.logdir or "")
         self._monitor: Monitor | None = None
+        self._batcher: SegmentBatcher | EpisodeBatcher | None = None  # an offline run has none
         self._in_flight: InFlight | None = None
         self._restored: dict[str, Any] = {}  # the checkpoint to resume from, until `start`
         self._started = self._ended = False
@@ -128,36 +130,7 @@ class Run:
         `settings` are additional arguments for the batcher, beyond those that `TrainingConfig`
         determines. Under `torchrun`, `n_envs` is divided among the ranks.
         """
-        self._learner: BaseLearner = learner
-        saved, self._restored = self._restored, {}
-        if (subclass := user_learner_class(self._config)) and not isinstance(learner, subclass):
-            raise ValueError(
-                f"learner is {name_of(subclass)}, but this algorithm's train builds its own. Have "
-                "it call run.make_learner(Learner), or leave learner out."
-            )
-        self._state: LearnerState = LearnerState(learner)
-        named = self._config.callbacks
-        callbacks = [(resolve("callbacks", part), keywords) for part, keywords in named]
-        self._callbacks: Callbacks = Callbacks(callbacks)
-        if self.task.conventions.refuses_misleading_parts:  # false for runs of older releases
-            self._state.require_saveable()
-        self._identify(learner, [part for part, _ in callbacks])
-        is_ours = self._settings["algorithm"] == self._config.algorithm and not subclass
-        self._compiling: Compiling = Compiling(
-            self._config, self.task, learner, settings, is_ours, saved
-        )
-        self._resources.enter_context(self._compiling.active())
-        if self._config.video_every:
-            # Fail early if the environment cannot be rendered.
-            render_episodes(learner.actor, self.task, n_episodes=1, seed=0, max_steps=1)
-        # A resumed run that has no checkpoint starts from step 0.
-        rank_state = self._restore(saved) if saved else {}
-        if self._initial and self._config.init_from:
-            initialize(learner, self._initial, self._config.init_from)
-            self._initial = {}
-        # Broadcast rank 0's state, in case an unseeded generator initialised a network.
-        if not saved and n_ranks() > 1:
-            self._state.load_state_dict(all_gather_state(storable(self._state.state_dict()))[0])
+        rank_state = self._prepare(learner, settings)
         seed_label = f"training {rank()}" if rank() else "training"
         settings = self._batcher_settings(seed_label) | settings
         if "n_envs" in settings:
@@ -167,25 +140,27 @@ class Run:
             env = self.task.env_with_success(training=True)
             settings["info_keys"] = [*settings["info_keys"], *self.task.success_keys]
         batcher = kind(learner.actor, env, **settings)
-        self._batcher: SegmentBatcher | EpisodeBatcher = self._resources.enter_context(batcher)
+        self._batcher = self._resources.enter_context(batcher)
         if isinstance(batcher, SegmentBatcher):
             self._in_flight = InFlight(batcher, settings.get("max_pending", 1), self.check)
             if "in_flight" in rank_state:
                 self._in_flight.load_state_dict(rank_state["in_flight"])
         if "batcher" in rank_state:
             batcher.load_state_dict(rank_state["batcher"])
-        self._metrics = Metrics(self.step, self.task.logged_info_keys)
-        if "metrics" in saved:
-            self._metrics.load_state_dict(saved["metrics"])
-        del saved, rank_state  # their tensors are memory-mapped, and keep the checkpoint file open
-
-        if rank() == 0:
-            self._open_monitor()
-        self._folder = all_gather(self._folder)[0]
-        self._signals = self._resources.enter_context(DeferredSignals())
-        self._checkpoint()
-        self._started = True
+        del rank_state  # its tensors are memory-mapped, and keep the checkpoint file open
+        self._begin()
         return batcher
+
+    def start_offline(self, learner: BaseLearner) -> None:
+        """Begin or resume a run that collects nothing. End each iteration with `record_updates`."""
+        self._prepare(learner, None)
+        self._begin()
+
+    def report(self, figures: dict[str, float]) -> None:
+        """Pass `figures` to the `progress` callback, before the run has started."""
+        if progress := self._reporters[0]:
+            with isolated_callback():
+                progress(self.step, figures)
 
     def next_in_flight(self, agent_info: Mapping[str, Any] | None = None) -> TemporalDictTensor:
         """The next batch of segments, after `check`.
@@ -205,12 +180,23 @@ class Run:
 
         Call it last, after `batcher.update`, and with no request of your own pending.
         """
+        assert self._batcher is not None
         self.n_new = sum(all_gather(sum(batch.lengths.tolist())))
         self.step += self.n_new
         # The lag leaves out the update that was just sent, which has learned from this batch.
         lag = self._batcher.policy_version - 1 - fmean(batch.info["policy_version"].tolist() or [0])
         lag /= 2 if self._callbacks else 1  # `_run_callbacks` sends the weights a second time
         self._metrics.add(batch, ({"policy_lag": lag} if batch.n_elems() else {}) | metrics)
+        self._end_iteration(batch)
+
+    def record_updates(self, n: int, **metrics: Tensor | float) -> None:
+        """End an iteration of an offline run, which has taken n gradient steps."""
+        self.step, self.n_new = self.step + n, n
+        self._metrics.add(None, metrics)
+        self._end_iteration(None)
+
+    def _end_iteration(self, batch: TemporalDictTensor | None) -> None:
+        """Run the callbacks, and log, evaluate, save or stop, as is due."""
         asked_to_end = self._run_callbacks(batch)
         is_due = self.step - self._metrics.logged >= self._config.steps / _LOG_POINTS
         row, monitor = self._metrics.row(self.step) if is_due else None, self._monitor
@@ -260,13 +246,61 @@ class Run:
             if monitor and failure:
                 raise failure
 
-    def _run_callbacks(self, batch: TemporalDictTensor) -> bool:
+    def _prepare(self, learner: BaseLearner, sizes: dict[str, Any] | None) -> dict[str, Any]:
+        """Check and restore `learner`. Returns this rank's part of the checkpoint, if any."""
+        self._learner: BaseLearner = learner
+        saved, self._restored = self._restored, {}
+        subclass = user_learner_class(self._config)
+        if subclass and not isinstance(learner, subclass | TeamLearner):
+            raise ValueError(
+                f"learner is {name_of(subclass)}, but this algorithm's train builds its own. Have "
+                "it call run.make_learner(Learner), or leave learner out."
+            )
+        self._state: LearnerState = LearnerState(learner)
+        named = self._config.callbacks
+        callbacks = [(resolve("callbacks", part), keywords) for part, keywords in named]
+        self._callbacks: Callbacks = Callbacks(callbacks)
+        if self.task.conventions.refuses_misleading_parts:  # false for runs of older releases
+            self._state.require_saveable()
+        self._identify(learner, [part for part, _ in callbacks])
+        is_ours = self._settings["algorithm"] == self._config.algorithm and not subclass
+        self._compiling: Compiling = Compiling(
+            self._config, self.task, learner, sizes, is_ours, saved
+        )
+        self._resources.enter_context(self._compiling.active())
+        if self._config.video_every:
+            # Fail early if the environment cannot be rendered.
+            render_episodes(learner.actor, self.task, n_episodes=1, seed=0, max_steps=1)
+        # A resumed run that has no checkpoint starts from step 0.
+        rank_state = self._restore(saved) if saved else {}
+        if self._initial and self._config.init_from:
+            initialize(learner, self._initial, self._config.init_from)
+            self._initial = {}
+        # Broadcast rank 0's state, in case an unseeded generator initialised a network.
+        if not saved and n_ranks() > 1:
+            self._state.load_state_dict(all_gather_state(storable(self._state.state_dict()))[0])
+        self._metrics: Metrics = Metrics(self.step, self.task.logged_info_keys)
+        if "metrics" in saved:
+            self._metrics.load_state_dict(saved["metrics"])
+        return rank_state
+
+    def _begin(self) -> None:
+        """Open the run folder, and write the first checkpoint."""
+        if rank() == 0:
+            self._open_monitor()
+        self._folder = all_gather(self._folder)[0]
+        self._signals: DeferredSignals = self._resources.enter_context(DeferredSignals())
+        self._checkpoint()
+        self._started = True
+
+    def _run_callbacks(self, batch: TemporalDictTensor | None) -> bool:
         """Call the user's callbacks. Returns whether one of them ends the run."""
         if not self._callbacks:
             return False
         batcher = WaitingBatcher(self._batcher, self._in_flight.wait) if self._in_flight else None
         asked_to_end = self._callbacks(self.step, batch, batcher or self._batcher, self._learner)
-        self._batcher.update(self._learner.actor.state_dict())  # they may have changed the agent
+        if self._batcher is not None:  # they may have changed the agent
+            self._batcher.update(self._learner.actor.state_dict())
         return asked_to_end
 
     def _identify(self, learner: BaseLearner, callbacks: list[Any]) -> None:
@@ -278,7 +312,13 @@ class Run:
         }
         callbacks = [*callbacks, *map(type, callbacks)]  # an instance runs the code of its class
         train = self._loop_globals.get("train")
-        parts = [*kinds, type(learner), train, *self.task.parts(), *callbacks]
+        parts = [
+            *kinds,
+            user_learner_class(config) or type(learner),
+            train,
+            *self.task.parts(),
+            *callbacks,
+        ]
         self._code_digest = code_digest(parts)
 
     def _batcher_settings(self, purpose: str) -> dict[str, Any]:
@@ -334,7 +374,8 @@ class Run:
         state["callbacks"] = self._callbacks.state_dict(self._learner)
         if self._in_flight:  # before the batcher's state, since this waits for pending requests
             state["in_flight"] = self._in_flight.state_dict()
-        state["batcher"] = self._batcher.state_dict()
+        if self._batcher is not None:
+            state["batcher"] = self._batcher.state_dict()
         if rank():  # a buffer such as BatchNorm's differs from rank to rank
             state["agent"] = self._learner.agent.state_dict()
         _, *others = all_gather_state(storable(state) if rank() else None)

@@ -14,6 +14,7 @@ from ..networks import ActorCritic
 from ..networks.heads import per_row
 from .global_rng import exclusive_rng
 from .task import Task
+from .teams import Teams
 from .wrappers import SUCCESS
 
 T = TypeVar("T")
@@ -42,6 +43,8 @@ class Scorer:
     ) -> None:
         self._task, self._n_episodes, self._blocking = task, n_episodes, False
         self._agent = _WithRandomPlayers(agent, task) if task.n_players else agent
+        self._side = torch.tensor(task.teams.of_player if task.teams else range(task.n_players))
+        self._n_sides = len(self._side.unique())
         # Some vector environments cannot reset one episode alone, so we stop playing instead.
         needs_limit = task.is_vector and not task.has_time_limit
         self._truncate_at = default_limit if needs_limit else math.inf
@@ -62,12 +65,12 @@ class Scorer:
         self._evaluation = self._evaluate(against_random)
         next(self._evaluation)
 
-    def poll(self, blocking: bool) -> tuple[DictTensor, float | None] | None:
+    def poll(self, blocking: bool) -> tuple[DictTensor, Tensor | None] | None:
         """Advance the evaluation. Returns `None` until it has ended, and then a pair.
 
         The pair's first item has `return`, `length`, `game`, `player`, and what `success_rate`
         reads, with one value for each episode or each player. The second is the mean return against
-        random opponents, if any.
+        random opponents `[n_sides]`, if any. The sides are the teams, or else the players.
         """
         self._blocking = blocking
         try:
@@ -76,16 +79,17 @@ class Scorer:
             return end.value
         return None
 
-    def _evaluate(self, against_random: bool) -> Waiting[tuple[DictTensor, float | None]]:
+    def _evaluate(self, against_random: bool) -> Waiting[tuple[DictTensor, Tensor | None]]:
         episodes = yield from self._play(self._n_episodes, random_opponents=False)
         if not against_random:
             return episodes, None
-        # The policy plays as each player in turn, and equally often.
-        n_players = self._task.n_players
-        n_games = n_players * math.ceil(self._n_episodes / n_players)
+        # The policy plays each side in turn, and equally often.
+        n_games = self._n_sides * math.ceil(self._n_episodes / self._n_sides)
         games = yield from self._play(n_games, random_opponents=True)
-        policy_returns = games["return"][games["player"] == games["game"] % n_players]
-        return episodes, policy_returns.mean().item()
+        side = self._side[games["player"]]
+        is_policy = side == games["game"] % self._n_sides
+        means = [games["return"][is_policy & (side == i)].mean() for i in range(self._n_sides)]
+        return episodes, torch.stack(means)
 
     def _play(self, n: int, random_opponents: bool) -> Waiting[DictTensor]:
         batcher, n_players, final_steps = self.batcher, self._task.n_players, []
@@ -95,8 +99,8 @@ class Scorer:
         for first in range(0, n, batcher.n_envs):
             agent_info: dict[str, Any] = dict(GREEDY)
             if n_players:
-                policy_player = torch.arange(first, first + batcher.n_envs) % n_players
-                is_opponent = torch.arange(n_players) != policy_player[:, None]
+                policy_side = torch.arange(first, first + batcher.n_envs) % self._n_sides
+                is_opponent = self._side != policy_side[:, None]
                 agent_info["random"] = is_opponent.flatten() & random_opponents
             batcher.reset(agent_info)
             for steps in itertools.count(0, self._n_timesteps):
@@ -134,6 +138,21 @@ def returns_by_player(episodes: DictTensor, players: Sequence[str]) -> dict[str,
     return {name: returns.mean().item() for name, returns in by_player.items() if len(returns)}
 
 
+def returns_by_team(
+    episodes: DictTensor, against_random: Tensor | None, teams: Teams | None
+) -> dict[str, float]:
+    """Each team's mean return per player, as `team_0/return` and `team_0/return_against_random`."""
+    if teams is None:
+        return {}
+    scores = {}
+    for i, name in enumerate(teams.names):
+        is_member = torch.tensor(teams.of_player)[episodes["player"]] == i
+        scores[f"{name}/return"] = episodes["return"][is_member].mean().item()
+        if against_random is not None:
+            scores[f"{name}/return_against_random"] = against_random[i].item()
+    return {name: score for name, score in scores.items() if not math.isnan(score)}
+
+
 def is_cooperative(episodes: DictTensor) -> bool | None:
     """Whether all players' returns are strongly correlated, or `None` if they are all zero."""
     game, player = episodes["game"], episodes["player"]
@@ -152,8 +171,8 @@ class _WithRandomPlayers(Agent):
     def __init__(self, agent: Agent, task: Task) -> None:
         super().__init__()
         self.agent = agent
-        with exclusive_rng():  # with no features and no biases, every choice is equally likely
-            self.random = ActorCritic(*task.spaces, critic=False, encoder=_NoFeatures, net_arch=[])
+        with exclusive_rng():
+            self.random = _random_agent(task)
 
     def initial_state(self, agent_info: DictTensor, n: int) -> Mapping[str, Tensor]:
         return self.agent.initial_state(agent_info, n)
@@ -163,6 +182,13 @@ class _WithRandomPlayers(Agent):
         output, state = self.agent(state, observation, agent_info)
         keys = (key for key in random if key.partition("/")[0] == "action")
         return {k: per_row(agent_info["random"], random[k], output[k]) for k in keys}, state
+
+
+def _random_agent(task: Task) -> Agent:
+    if task.teams:
+        return task.team_agent([_random_agent(team_task) for team_task in task.team_tasks])
+    # With no features and no biases, every choice is equally likely.
+    return ActorCritic(*task.spaces, critic=False, encoder=_NoFeatures, net_arch=[])
 
 
 class _NoFeatures(nn.Module):

@@ -1,7 +1,8 @@
 """A run's environment, the user's networks, and the keys of a batch that those networks read."""
 
+import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -12,6 +13,7 @@ from batchers import Agent, DictTensor, EpisodeBatcher, TemporalDictTensor, flat
 
 from ..networks.encoders import EncoderMaker, Encoders, shared
 from ..networks.heads import n_choices
+from ..networks.team_agent import TeamAgent
 from ..networks.user_encoder import UserEncoder
 from ..settings.config import TrainingConfig
 from ..settings.names import name_of, resolve
@@ -42,6 +44,7 @@ class Task:
         is_vector: whether it is a native vector environment.
         players: the names of the players, if it is a PettingZoo game.
         n_players: the number of players, or 0 for a single-agent environment.
+        teams: the game's teams, or `None` without the `teams` setting.
         frame_stack: the number of images in a frame, if the frame is known to be a stack.
     """
 
@@ -59,7 +62,7 @@ class Task:
         self._envs = envs = EnvFactory(source, config, self.conventions)
         self.name, self.spaces, self.is_vector = envs.name, envs.spaces, envs.is_vector
         self.players, self.n_players = envs.players, len(envs.players)
-        self.frame_stack = envs.frame_stack
+        self.frame_stack, self.teams = envs.frame_stack, envs.teams
 
         self.info_keys = list(config.info_keys)
         if self.conventions.info_keys_are_optional:
@@ -70,9 +73,27 @@ class Task:
         if critic_info_keys := self.critic_keys.info_keys:
             optional = [f"{key}?" for key in critic_info_keys]
             self.critic_keys.require_present(self._first_observations(optional))
-            self.info_keys += [key for key in critic_info_keys if key not in self._info_columns()]
-        if config.action_mask:
+            self.info_keys += [key for key in critic_info_keys if key not in self.info_columns()]
+        if config.action_mask or (self.teams and self.teams.need_mask):
             self._require_mask()
+
+    @functools.cached_property
+    def team_tasks(self) -> list["Task"]:
+        """For each team, this task with the spaces and the example of that team's networks."""
+        assert self.teams is not None
+        router, tasks = self.team_agent([]), []
+        for i, spaces in enumerate(self.teams.spaces):
+            example = router.unpadded(self.example, i)
+            tasks.append(task := copy.copy(self))
+            task.teams, task.spaces, task.example = None, spaces, example
+            task.critic_keys = CriticKeys(self._config.critic_keys, spaces[0])
+        return tasks
+
+    def team_agent(self, agents: Sequence[Agent]) -> TeamAgent:
+        """An agent that plays the game with one of these `agents` for each team."""
+        assert self.teams is not None
+        agent = TeamAgent(agents, self.teams.spaces, self.teams.of_player, self.spaces[1])
+        return agent.to(self._config.device)
 
     def env(self, training: bool) -> Any:
         """The `env` argument of a batcher. Also pass `time_limit()` as its `max_episode_steps`."""
@@ -164,9 +185,9 @@ class Task:
 
     def observed(self, batch: TemporalDictTensor, *families: str) -> TemporalDictTensor:
         """Select the keys that the networks may read, and the `families` of keys, like "action"."""
-        kept = {"frame", "episode_start", "player", "_player", *self._info_columns(), *families}
+        kept = {"frame", "episode_start", "player", "_player", *self.info_columns(), *families}
         # `replay` recognises an info key by its counterpart with an underscore.
-        kept |= {f"_{key}" for key in self._info_columns()}
+        kept |= {f"_{key}" for key in self.info_columns()}
         kept |= {"reward", "last_action"} if self._has_user_network else set()
         return batch.select(key for key in batch if {key, key.partition("/")[0]} & kept)
 
@@ -199,7 +220,7 @@ class Task:
         inputs = {"frame", "action_mask", *self.critic_keys.info_keys}
         kept = {action, "_reward", "_discount"}
         if self._has_user_network:
-            inputs |= {"last_action", "player", *self._info_columns()}
+            inputs |= {"last_action", "player", *self.info_columns()}
             kept |= {"reward", "_last_reward", "episode_start"}
         kept |= inputs | {f"_{key}" for key in inputs}
         return transitions.select(k for k in transitions if {k, k.partition("/")[0]} & kept)
@@ -214,7 +235,7 @@ class Task:
                 return DictTensor({key: rows.clone() for key, rows in first.args[0].items()})
         raise AssertionError
 
-    def _info_columns(self) -> set[str]:
+    def info_columns(self) -> set[str]:
         """The keys of a batch that come from the info dict. An optional entry has two."""
         return {*self.info_keys, *(key.removesuffix("?") for key in self.info_keys)}
 
@@ -223,7 +244,7 @@ class Task:
         in_frame = any(f"{key}/".startswith("frame/action_mask/") for key in frames)
         if in_frame and self.conventions.encoder_options.get("honours_frame_mask", True):
             return  # the agents always respect a mask in the frame
-        if "action_mask" not in self._info_columns():
+        if "action_mask" not in self.info_columns():
             self.info_keys.append("action_mask")
         parts = flatten_space(self.spaces[1], "action")
         needed = sum(n_choices(part, key) for key, part in parts.items())

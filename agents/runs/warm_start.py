@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..networks import ActorCritic
 from ..settings.names import is_ready_made
 from .attributes import load_module_attributes
 from .checkpoints import describe_mismatch, load_checkpoint
@@ -37,13 +38,15 @@ def initialize(learner: BaseLearner, saved: Mapping[str, Any], source: Path) -> 
     if is_ready_made(learner.agent) and saved_class not in (None, agent_class):
         raise ValueError(
             f"init_from is {source}, whose agent is of the class {saved_class}, not {agent_class}. "
-            "Start from a run of the same algorithm. Runs of a2c, ppo and impala are compatible "
-            "with each other."
+            "Start from a run of the same algorithm. Runs of a2c, ppo, impala, bc and iql are "
+            "compatible with each other."
         )
     # A file may hold only the agent. A target network must then become a copy of the loaded agent.
     targets = [
         net for k, net in networks.items() if k not in saved and _is_copy(net, learner.agent)
     ]
+    if isinstance(learner.agent, ActorCritic):
+        saved = {**saved, "agent": _with_critic_as_in(learner.agent, saved["agent"])}
     for name in (name for name in networks if name in saved):
         if problem := describe_mismatch(networks[name], saved[name]):
             raise ValueError(
@@ -56,6 +59,21 @@ def initialize(learner: BaseLearner, saved: Mapping[str, Any], source: Path) -> 
     for target in targets:
         weights = learner.agent.state_dict().values()
         target.load_state_dict(dict(zip(target.state_dict(), weights, strict=True)))
+
+
+def _with_critic_as_in(agent: ActorCritic, saved: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """The `saved` weights. If only one of the two has a critic, the policy alone is taken over."""
+
+    def is_critic(key: str) -> bool:
+        return key.startswith(("critic.", "value."))
+
+    if any(map(is_critic, saved)) == (agent.critic is not None):
+        return saved
+    critic = {key: weights for key, weights in agent.state_dict().items() if is_critic(key)}
+    if agent.critic is not None and agent.critic.encoders is agent.actor.encoders:
+        shared = (key for key in saved if key.startswith("actor.encoders."))
+        critic |= {key.replace("actor", "critic", 1): saved[key] for key in shared}
+    return {key: weights for key, weights in saved.items() if not is_critic(key)} | critic
 
 
 def _is_copy(network: nn.Module, agent: nn.Module) -> bool:

@@ -129,6 +129,8 @@ class TrainingConfig:
         self.train_wrappers = flags.checked_wrappers("train_wrappers", self.train_wrappers)
         self.net_arch = flags.checked_widths("net_arch", self.net_arch)
         self.info_keys = flags.checked_keys("info_keys", self.info_keys)
+        if hasattr(self, "teams"):
+            self.teams: Any = flags.checked_teams(self.teams)
         self.require("at least 1", "steps", "n_threads", "eval_every", "max_episode_steps")
         self.require("at least 1", "video_every")
         self.require("at least 0", "seed", "n_workers", "eval_episodes")

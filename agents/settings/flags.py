@@ -42,11 +42,21 @@ def wrappers_from_json(value: Any) -> Any:
     return [(entry[0], from_json(entry[1])) if _is_pair(entry) else entry for entry in entries]
 
 
+def _teams(arguments: list[str]) -> Any:
+    """Parse one argument per team, with commas between its players, or one JSON list of teams."""
+    if len(arguments) == 1 and arguments[0].startswith("[["):
+        return _json(arguments[0])
+    return [
+        _json(a) if a.startswith("[") else list(map(str.strip, a.split(","))) for a in arguments
+    ]
+
+
 Part = Annotated[Any, _flag("NAME", 1, lambda words: words[0])]
 Keywords = Annotated[Any, _flag("JSON", 1, lambda words: from_json(_json(words[0])))]
 Wrappers = Annotated[Any, _flag("[NAME ...]", "*", _wrappers)]
 Widths = Annotated[Any, _flag("[INT ...]", "*", lambda words: [int(word) for word in words])]
 Keys = Annotated[Any, _flag("[KEY ...]", "*", list)]
+TeamList = Annotated[Any, _flag("[PLAYER,PLAYER ...]", "*", _teams)]
 
 
 def checked_wrappers(setting: str, value: Any) -> tuple[tuple[Any, dict[str, Any]], ...]:
@@ -77,6 +87,17 @@ def checked_keys(setting: str, value: Any) -> tuple[str, ...]:
     if not all(isinstance(key, str) for key in keys):
         raise ValueError(f'{setting} is {value!r}. Give names, such as ["is_success"].')
     return tuple(keys)
+
+
+def checked_teams(value: Any) -> tuple[tuple[str, ...], ...]:
+    """Validate a list of teams, each of which is a list of players' names."""
+    is_list = isinstance(value, list | tuple)
+    if not (is_list and all(isinstance(team, list | tuple) and team for team in value)):
+        raise ValueError(
+            f"teams is {value!r}. Give a list of players' names for each team, such as "
+            '[["adversary_0"], ["agent_0", "agent_1"]].'
+        )
+    return tuple(tuple(map(str, team)) for team in value)
 
 
 def _is_pair(entry: Any) -> bool:

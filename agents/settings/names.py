@@ -21,7 +21,10 @@ from batchers import VectorEnvs
 
 from .families import register_family
 
-BUILT_IN = ("reinforce", "a2c", "ppo", "trpo", "impala", "dqn", "ddpg", "td3", "sac", "dpo")
+BUILT_IN = (
+    *("reinforce", "a2c", "ppo", "trpo", "impala", "dqn", "ddpg", "td3", "sac", "dpo"),
+    *("bc", "iql"),
+)
 LISTS_OF_PARTS = ("wrappers", "train_wrappers", "callbacks")  # each with keyword arguments
 PARTS = ("env", "encoder", "agent", "learner", *LISTS_OF_PARTS)  # the settings that name code
 

@@ -11,8 +11,12 @@ NETWORK_SETTINGS = (
     *("hidden_size", "net_arch", "cell", "log_std_init"),
 )
 _MANY_ENVS = {"n_envs": 64, "n_epochs": 4, "batch_size": 1024}  # for long runs of cheap steps
+_PARTICLES = _MANY_ENVS | {"n_timesteps": 25, "batch_size": 1200, "gamma": 0.9}  # MPE's games
+_PARTICLES |= {"ent_coef": 0.01, "learning_rate": 2e-3}
 _SMALL_NETWORK = {"hidden_size": 64, "learning_rate": 1e-3}  # for a CPU
 _PENDULUM = {"gamma": 0.98, "updates_per_step": 0.5, "hidden_size": 128}
+_SMALL_DATA = {"steps": 20_000, "eval_every": 2_000, "learning_rate": 1e-3}  # some 100,000 steps
+_OFFLINE = dict.fromkeys(["CartPole-v1", "Hopper-v5", "LunarLander-v3", "Pendulum-v1"], _SMALL_DATA)
 _ATARI = {"clip_reward": True, "eval_every": 250_000, "eval_episodes": 8}  # for every algorithm
 
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
@@ -36,9 +40,9 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         | {"action_mask": True, "n_timesteps": 64, "ent_coef": 0.01, "learning_rate": 3e-3},
         "batchers/CartPoleNoVelocity-v0": _MANY_ENVS
         | {"n_timesteps": 16, "batch_size": 512, "learning_rate": 2e-3, "anneal": "both"},
-        "mpe2.simple_spread_v4:parallel_env": _MANY_ENVS
-        | {"n_timesteps": 25, "batch_size": 1200, "gamma": 0.9}
-        | {"ent_coef": 0.01, "learning_rate": 2e-3},
+        "mpe2.simple_spread_v4:parallel_env": _PARTICLES,
+        "mpe2.simple_adversary_v3:parallel_env": _PARTICLES,
+        "mpe2.simple_speaker_listener_v4:parallel_env": _PARTICLES,
         # Each answer is rewarded at once, so later rewards would only be noise.
         "popgym-RepeatPreviousEasy-v0": _MANY_ENVS
         | {"n_timesteps": 16, "batch_size": 512, "gamma": 0.5}
@@ -55,6 +59,8 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         "Hopper-v5": _SMALL_NETWORK | {"updates_per_step": 0.25, "n_actions": 4},
         "Pendulum-v1": _SMALL_NETWORK | {"updates_per_step": 0.125, "n_actions": 8, "gamma": 0.95},
     },
+    "bc": _OFFLINE,
+    "iql": _OFFLINE,
     "ddpg": {"Pendulum-v1": _PENDULUM},
     "td3": {"Pendulum-v1": _PENDULUM},
     "sac": {

@@ -9,7 +9,7 @@ from batchers import EpisodeBatcher, TemporalDictTensor
 
 from ..runs.folder import Folder
 from ..runs.global_rng import exclusive_rng
-from ..runs.scoring import GREEDY, Scorer, returns_by_player, success_rate
+from ..runs.scoring import GREEDY, Scorer, returns_by_player, returns_by_team, success_rate
 from .loading import Checkpoint, load_run, policy_of
 
 
@@ -71,7 +71,8 @@ def evaluate(
         any episode ends with `is_success` in its info, also `success_rate`: how often it is true.
         In a game of several players, returns and lengths are per player. There is then also
         `mean_return/NAME` for each player, and `return_against_random`: the mean return of the
-        policy as each player in turn, while the other players act at random.
+        policy as each player in turn, while the other players act at random. With teams, each team
+        takes that turn, and has its own `team_0/return` and `team_0/return_against_random`.
     """
     if episodes < 1:
         raise ValueError(f"episodes is {episodes}. Give 1 or more.")
@@ -100,5 +101,5 @@ def evaluate(
         scores |= {
             f"mean_return/{k}": v for k, v in returns_by_player(played, task.players).items()
         }
-        scores["return_against_random"] = against_random
-    return scores
+        scores["return_against_random"] = against_random.nanmean().item()
+    return scores | returns_by_team(played, against_random, task.teams)

@@ -1,5 +1,6 @@
 """`export_policy`: a run's greedy policy as an ONNX file."""
 
+import operator
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -36,17 +37,26 @@ def export_policy(
     The outputs are `action` and `next_state/*`. The file is written only if it chooses the same
     actions as the agent on sample steps from the run's environment. The other arguments are those
     of `load_agent`.
+
+    A run with teams gets one file per team, such as `policy-team_0.onnx`, for that team's own
+    spaces. The result is then their folder, and otherwise the file.
     """
     file = Path(folder, "policy.onnx") if out is None else Path(out)
     if file.suffix.lower() != ".onnx":
         raise ValueError(f"out is {file}, but the policy is ONNX. Give a name that ends in .onnx.")
     agent, task = load_run(folder, checkpoint, trust, parts)
     with exclusive_rng():
-        policy = policy_of(agent, task)
-        model = to_onnx(_Greedy(policy, task.spaces[1]), _observations(policy, task))
+        policy: Any = policy_of(agent, task)
+        steps = _observations(policy, task)
+        models = {} if task.teams else {file: to_onnx(_Greedy(policy, task.spaces[1]), steps)}
+        for i, name in enumerate(task.teams.names if task.teams else ()):
+            own = policy.unpadded(steps[policy.of_player[steps["player"]] == i], i)
+            greedy = _Greedy(policy.teams[i], task.team_tasks[i].spaces[1])
+            models[file.with_stem(f"{file.stem}-{name}")] = to_onnx(greedy, own)
     file.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(file, lambda stream: stream.write(model))
-    return file
+    for path, model in models.items():
+        write_atomically(path, operator.methodcaller("write", model))
+    return file.parent if task.teams else file
 
 
 def _observations(agent: Agent, task: Task) -> DictTensor:

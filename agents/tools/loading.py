@@ -1,11 +1,12 @@
 """Rebuilds a run's task and agent from its folder."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from batchers import Agent
 
 from ..networks import ActorCritic, DeterministicAgent, DistillationAgent, QAgent, SquashedAgent
+from ..networks.team_agent import TeamAgent
 from ..networks.user_agent import UserAgent
 from ..runs.attributes import load_module_attributes
 from ..runs.building import make_learner
@@ -82,6 +83,9 @@ def load_run(
 
 def policy_of(agent: Agent, task: Task) -> Agent:
     """A module that shares the weights of `agent` and acts as it does, without our critic."""
+    if task.teams:
+        pairs = zip(cast(TeamAgent, agent).teams, task.team_tasks, strict=True)
+        return task.team_agent([policy_of(*pair) for pair in pairs])
     if task.has_own_agent:
         return UserAgent(agent, list(task.example)).eval()
     if type(agent) is not ActorCritic:
@@ -95,8 +99,8 @@ def _build(settings: dict[str, Any], saved: dict[str, Any], file: Path) -> tuple
     """The agent with its initial weights, and its task."""
     name, settings = settings["algorithm"], {k: v for k, v in settings.items() if k != "algorithm"}
     module = algorithm_module(name) if name in BUILT_IN else _user_algorithm(name)
-    # Only the user's own algorithm or learner knows how its agent is built.
-    if module and (name not in BUILT_IN or settings.get("learner")):
+    # Only the learner knows how to build the agent of a user's algorithm or learner, or of teams.
+    if module and (name not in BUILT_IN or settings.get("learner") or settings.get("teams")):
         config = module.Config.from_dict(settings | {"device": "cpu"})
         task = Task(config, saved)
         return make_learner(module.Learner, config, task).agent, task

@@ -51,7 +51,8 @@ class Policy:
             state: what the last call returned, or `None` at an episode's start.
             deterministic: whether to act greedily. Otherwise the action is sampled from the policy.
             info: the environment's info dict. A run with `action_mask` or `info_keys` needs it. In
-                a game, add the acting player's index as `player` if the agent reads it.
+                a game, add the acting player's index as `player` if the agent reads it, or if the
+                run has teams.
             reward: the last step's reward. It is needed if the agent reads it.
         """
         if reward is None and state is not None and self._reads("reward"):
@@ -142,11 +143,44 @@ class Policy:
         return tensor.reshape(like.shape).to(torch.float32 if widens else like.dtype)
 
 
+class _TeamPolicy(Policy):
+    """Passes each observation to the policy of the team whose player is to move."""
+
+    def __init__(self, agent: Any, task: Task) -> None:
+        assert task.teams is not None
+        self.agent, self._teams, self._players = agent.eval(), task.teams, task.players
+        self._policies = list(map(Policy, agent.teams, task.team_tasks))
+
+    def predict(
+        self,
+        observation: Any,
+        state: State | None = None,
+        deterministic: bool = True,
+        *,
+        info: Mapping[str, Any] | None = None,
+        reward: float | None = None,
+    ) -> tuple[Any, State]:
+        if info is None or info.get("player") not in range(len(self._players)):
+            raise ValueError(
+                f"This run has teams. Give the index in {self._players} of the player who moves: "
+                'predict(observation, state, info=info | {"player": index}).'
+            )
+        teams, player = self._teams, self._players[info["player"]]
+        team = teams.of_player[info["player"]]
+        observation = teams.padded_observation(observation, teams.spaces[team][0])
+        info = teams.with_mask(player, info, teams.spaces[team][1])
+        action, state = self._policies[team].predict(
+            observation, state, deterministic, info=info, reward=reward
+        )
+        return teams.own_action(player, action), state
+
+
 def load_policy(
     folder: Folder, checkpoint: Checkpoint = "last", *, trust: bool = False, **parts: Any
 ) -> Policy:
     """Load a run's agent to use in your own loop. The arguments are those of `load_agent`."""
-    return Policy(*load_run(folder, checkpoint, trust, parts))
+    agent, task = load_run(folder, checkpoint, trust, parts)
+    return (_TeamPolicy if task.teams else Policy)(agent, task)
 
 
 def within_bounds(space: Space[Any], output: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -35,7 +35,7 @@ class ReplayBuffer:
     Args:
         capacity: the maximum number of items. `len` gives the current number.
         alpha: the priority exponent, from 0 (uniform sampling) to 1. The usual value is 0.6.
-        seed: seeds the buffer's own random number generator. No global generator is used.
+        seed: the buffer's own random number generator, or its seed. No global generator is used.
         frame_stack: the number of images in a stacked `frame`, such as 4. Each image is then stored
             once, instead of once in every `frame` and `_frame` that contains it. Samples are
             unchanged.
@@ -46,7 +46,7 @@ class ReplayBuffer:
         capacity: int,
         *,
         alpha: float = 0.0,
-        seed: int | None = None,
+        seed: int | np.random.Generator | None = None,
         frame_stack: int | None = None,
     ) -> None:
         self._frame_stack = (

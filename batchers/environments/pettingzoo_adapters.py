@@ -86,7 +86,8 @@ class Game:
                 raise ValueError(
                     f"One agent controls every player, but the {kind} space of "
                     f'"{self._names[0]}" is {first}, and that of "{name}" is {other}. Pad them '
-                    f"to a common space with SuperSuit: supersuit.{wrapper}(env)."
+                    f"to a common space with SuperSuit, supersuit.{wrapper}(env), or train ppo "
+                    "with teams."
                 )
         return first
 

@@ -90,6 +90,8 @@ def _walk(space: spaces.Space[Any], key: str, path: tuple[Any, ...]) -> Iterator
     else:
         wrapper = "TransformAction" if key.startswith("action") else "TransformObservation"
         fix = f"Turn it into one of those with gymnasium.wrappers.{wrapper}"
+        if isinstance(space, spaces.Sequence | spaces.Graph) and not key.startswith("action"):
+            fix = "Give it a fixed size and a mask with batchers.wrappers.PadObservation"
         if path and not key.startswith("action"):
             fix += ", or leave it out with gymnasium.wrappers.FilterObservation"
         raise ValueError(

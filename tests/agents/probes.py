@@ -12,7 +12,7 @@ BOX = spaces.Box(2, 5, (2,))
 QUICK = {"n_workers": 0, "eval_episodes": 0, "hidden_size": 16, "learning_rate": 0.01}
 _SEGMENTS = {"n_envs": 3, "n_timesteps": 16}
 _REPLAY = {**_SEGMENTS, "batch_size": 16, "updates_per_step": 0.25}
-SMALL = {
+SMALL = {  # for each algorithm that collects its own data
     "reinforce": {"n_episodes": 4, "reward_scale": 1.0},
     "a2c": {"n_envs": 4, "n_timesteps": 7, "reward_scale": 1.0},
     "ppo": {**_SEGMENTS, "n_epochs": 3, "batch_size": 24},

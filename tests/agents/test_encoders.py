@@ -18,7 +18,7 @@ from batchers.agents import (
 from batchers.agents.algorithms import ALGORITHMS
 from batchers.agents.runs.attributes import module_attributes
 from tests.agents import encoder_zoo as zoo
-from tests.agents.probes import config, train
+from tests.agents.probes import SMALL, config, train
 from tests.agents.test_resume import assert_same, assert_same_run
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
@@ -44,7 +44,7 @@ def stopped_and_resumed(algorithm, **settings):
     return first, resume(ALGORITHMS[algorithm].train(own, on_log=on_log))
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", SMALL)
 @pytest.mark.course
 def test_every_kind_of_layer_trains_resumes_and_evaluates(algorithm):
     first, folder = stopped_and_resumed(algorithm, encoder=zoo.Everything)
@@ -59,7 +59,7 @@ def test_every_kind_of_layer_trains_resumes_and_evaluates(algorithm):
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", SMALL)
 def test_every_kind_of_layer_is_exported(algorithm):
     import onnxruntime
 

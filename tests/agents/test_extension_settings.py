@@ -26,7 +26,7 @@ from batchers.agents.algorithms import ALGORITHMS
 from batchers.agents.cli import main
 from batchers.agents.runs import BaseLearner, Run
 from tests.agents import own_agents as own
-from tests.agents.probes import config, play, train
+from tests.agents.probes import SMALL, config, play, train
 from tests.agents.test_encoders import env_of
 from tests.agents.test_own_agents import train as train_own
 from tests.agents.test_recurrent_games import CROWD, Turns
@@ -47,7 +47,7 @@ class Doubles(ppo.Learner):
         return super().update(step, n_new) | {"twice": 2 * self.n_updates}
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", SMALL)
 @pytest.mark.course
 def test_one_subclass_fits_every_learner_and_resumes(algorithm):
     module = ALGORITHMS[algorithm]
@@ -152,7 +152,7 @@ def test_what_a_callback_changes_on_the_agent_plays_the_next_batch():
 
 
 @pytest.mark.parametrize(
-    ("first", "second"), [("a2c", "ppo"), ("ppo", "impala"), *((name, name) for name in ALGORITHMS)]
+    ("first", "second"), [("a2c", "ppo"), ("ppo", "impala"), *((name, name) for name in SMALL)]
 )
 @pytest.mark.course
 def test_a_run_starts_from_every_network_of_another(first, second):
@@ -222,7 +222,7 @@ def test_the_critic_sees_its_keys_and_the_policy_does_not(key, settings):
     assert load_policy(folder).predict({"seen": np.float32([0.5])})[0] in own.Secret.action_space
 
 
-@pytest.mark.parametrize("algorithm", sorted(ALGORITHMS.keys() - {"dqn", "ppo"}))
+@pytest.mark.parametrize("algorithm", sorted(SMALL.keys() - {"dqn", "ppo"}))
 def test_every_critic_takes_critic_keys_and_resumes(algorithm):
     folder = train(algorithm, own.SecretBox, steps=120, critic_keys=["secret", "hint"])
     state = saved(resume(folder, 170))

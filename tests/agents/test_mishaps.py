@@ -23,7 +23,7 @@ from batchers.agents import evaluate, record_video, resume
 from batchers.agents.algorithms import ALGORITHMS
 from batchers.agents.networks import DeterministicAgent, DistillationAgent
 from batchers.agents.networks.encoders import Encoders
-from tests.agents.probes import BOX, config, train
+from tests.agents.probes import BOX, SMALL, config, train
 from tests.agents.test_resume import assert_no_row_doubled, assert_same, assert_same_run, saved
 from tests.helpers import Counter, counter, eventually, linux, script, tensorboard_events
 
@@ -46,7 +46,7 @@ class Spoils(Counter):
 @pytest.mark.parametrize(
     ("algorithm", "bad", "message"),
     [
-        *((name, {"reward": math.nan}, "the reward is nan") for name in ALGORITHMS),
+        *((name, {"reward": math.nan}, "the reward is nan") for name in SMALL),
         ("ppo", {"reward": -1e20}, "the reward is -1e.20"),
         ("a2c", {"frame": 3e38}, 'the observation "frame" is 3e.38'),
         ("dqn", {"frame": math.inf}, 'the observation "frame" is inf'),
@@ -243,7 +243,7 @@ def test_a_maker_without_arguments_is_filmed_and_floats_are_colours():
     assert Image.open(io.BytesIO(file.read_bytes())).convert("RGB").getpixel((0, 0)) == (51,) * 3
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", SMALL)
 def test_no_float64_reaches_a_device_that_has_none(algorithm, monkeypatch):
     to = torch.Tensor.to
 

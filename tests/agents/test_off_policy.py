@@ -20,7 +20,7 @@ from batchers.agents.networks import (
 )
 from batchers.agents.runs import Task
 from batchers.returns import td_target
-from tests.agents.probes import BOX, Aim, Forbidden, config, play, train
+from tests.agents.probes import BOX, SMALL, Aim, Forbidden, config, play, train
 from tests.agents.test_resume import assert_same_run, saved
 from tests.helpers import Counter, close, counter, spoiled, steps
 
@@ -314,7 +314,7 @@ def test_a_burn_in_adds_nothing_to_dqns_loss():
     assert loss(0.0) == loss(50.0)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", SMALL)
 @pytest.mark.usefixtures("elsewhere")
 def test_the_workers_get_each_update_and_the_agent_observes_each_step(algorithm):
     env = "Pendulum-v1" if algorithm in ("ddpg", "td3", "sac") else "CartPole-v1"

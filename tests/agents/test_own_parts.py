@@ -11,11 +11,10 @@ import torch
 
 from batchers import VectorEnvs, read_runs
 from batchers.agents import compare_runs, evaluate, load_agent, load_config, record_video, resume
-from batchers.agents.algorithms import ALGORITHMS
 from batchers.agents.cli import main
 from batchers.agents.tools.comparing import interquartile_mean
 from tests.agents import own_parts
-from tests.agents.probes import train
+from tests.agents.probes import SMALL, train
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
@@ -32,7 +31,7 @@ def score(folder, **parts):
 
 
 @pytest.mark.parametrize("share_encoder", [False, True])
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", SMALL)
 def test_an_encoder_sees_in_learning_what_it_saw_in_acting(algorithm, share_encoder):
     settings = {"encoder": own_parts.Witness, "info_keys": ["t"], "net_arch": [7]}
     settings |= {"env_kwargs": {"length": 5, "box": algorithm in ("ddpg", "td3", "sac")}}

@@ -14,7 +14,7 @@ from batchers.agents import evaluate, load_agent, resume
 from batchers.agents.algorithms import ALGORITHMS
 from batchers.agents.cli import main
 from tests.agents import assorted  # noqa: F401
-from tests.agents.probes import config, train
+from tests.agents.probes import SMALL, config, train
 from tests.helpers import ROOT, close, eventually, posix, script, tensorboard_events
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
@@ -135,7 +135,7 @@ def test_on_log_sees_every_row_and_can_end_a_run_that_then_resumes():
     assert_same_run(resume(folder), ALGORITHMS["ppo"].train(settings))
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", SMALL)
 def test_two_runs_in_one_process_give_the_same_weights(algorithm):
     env = "Pendulum-v1" if algorithm in ("ddpg", "td3", "sac", "dpo") else "CartPole-v1"
     first, second, other = (train(algorithm, env, steps=150, seed=seed) for seed in (0, 0, 1))

@@ -14,10 +14,9 @@ from torch import nn
 
 from batchers import SegmentBatcher
 from batchers.agents import ActorCritic, evaluate, export_policy, load_agent, load_policy, resume
-from batchers.agents.algorithms import ALGORITHMS
 from batchers.agents.networks.images import image_axes
 from batchers.compile import onnx_runtime
-from tests.agents.probes import train
+from tests.agents.probes import SMALL, train
 from tests.collection.reference import flat
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
@@ -111,7 +110,7 @@ class Bit(gym.Env):
 def combinations():
     """Each algorithm with each action space, and with observations and masks in a seeded order."""
     rng, observations = random.Random(0), []
-    for algorithm in ALGORITHMS:
+    for algorithm in SMALL:
         for action, (_, legal) in ACTIONS.items():
             if action in TAKES.get(algorithm, ACTIONS):
                 observations = observations or rng.sample(sorted(OBSERVATIONS), len(OBSERVATIONS))

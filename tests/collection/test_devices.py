@@ -7,10 +7,9 @@ import torch
 
 from batchers import EpisodeBatcher, SegmentBatcher, replay
 from batchers.agents import load_agent, resume
-from batchers.agents.algorithms import ALGORITHMS
 from batchers.distributions import Beta, Categorical, Gaussian, rand, randn
 from batchers.returns import discounted_returns, gae
-from tests.agents.probes import train
+from tests.agents.probes import SMALL, train
 from tests.environments.test_vector_envs import NATIVE
 from tests.helpers import Counter, Counting, Does, Recurrent, Versioned, close, nothing_left
 
@@ -53,7 +52,7 @@ def test_a_gpu_plays_the_same_episodes_as_the_cpu(env, n_workers):
 
 @gpu
 @pytest.mark.parametrize("worker_device", ["cpu", "cuda"])
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", SMALL)
 def test_every_trainer_learns_on_a_gpu_and_its_run_opens_anywhere(
     tmp_path, algorithm, worker_device
 ):

@@ -13,7 +13,7 @@ from batchers.agents.cli import main
 from batchers.agents.runs import Task, compilable, compiling
 from batchers.compile.graph import Session
 from batchers.compile.update.plan import Plan
-from tests.agents.probes import train
+from tests.agents.probes import SMALL, train
 from tests.agents.test_resume import assert_same_run, interrupt_at, saved
 from tests.helpers import ROOT, close, posix, script
 
@@ -41,11 +41,7 @@ class Encoder(torch.nn.Linear):
     ("algorithm", "settings", "agent", "update"),
     [
         *((name, {}, None, None) for name in WITH_COMPILED_UPDATE),
-        *(
-            (name, {}, None, "no compilable")
-            for name in ALGORITHMS
-            if name not in WITH_COMPILED_UPDATE
-        ),
+        *((name, {}, None, "no compilable") for name in SMALL if name not in WITH_COMPILED_UPDATE),
         ("ppo", {"steps": 50_000}, "steps per environment", None),
         ("ppo", {"steps": 10_000}, "steps per environment", "gradient steps"),
         ("ppo", {"steps": 1, "compile": True}, None, None),
@@ -97,7 +93,7 @@ def test_in_an_old_run_true_means_the_agent_alone():
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", SMALL)
 def test_a_compiled_run_learns_what_an_eager_one_does(algorithm, monkeypatch):
     for kind in (Session, Plan):
         monkeypatch.setattr(kind, "run", mock.create_autospec(kind.run, side_effect=kind.run))

@@ -7,7 +7,7 @@ from batchers.agents import evaluate, resume
 from batchers.agents.algorithms import ALGORITHMS
 from batchers.agents.runs.distributed import device_of_rank
 from tests.agents.encoder_zoo import Everything
-from tests.agents.probes import config, train
+from tests.agents.probes import SMALL, config, train
 from tests.agents.test_encoders import env_of
 from tests.agents.test_resume import assert_same_run, saved
 
@@ -17,7 +17,7 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", SMALL)
 def test_a_run_on_the_gpu_is_seeded_and_resumes_exactly(algorithm):
     env = env_of(algorithm)
     own = {"steps": 200, "device": "cuda", "encoder": Everything}  # its dropout draws on the GPU

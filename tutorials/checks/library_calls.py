@@ -65,7 +65,9 @@ COUNTERPARTS = {
 _OTHER_RL_LIBRARIES = "stable_baselines3", "sb3_contrib", "tianshou", "torchrl"
 _LIBRARIES = "batchers", "agents", "gymnasium", *_OTHER_RL_LIBRARIES
 # An assignment forbids only these modules of `agents`, so it may use the library's networks.
-ALGORITHMS = ("a2c", "ddpg", "dpo", "dqn", "impala", "ppo", "reinforce", "sac", "td3", "trpo")
+ALGORITHMS = (
+    *("a2c", "bc", "ddpg", "dpo", "dqn", "impala", "iql", "ppo", "reinforce", "sac", "td3", "trpo"),
+)
 _CONVOLUTIONS = {torch.conv1d, torch.conv2d, torch.conv3d, torch.convolution}
 # Profiling makes training several times slower, so it stops once a loop only repeats itself: after
 # this many consecutive calls of functions that were already seen.
