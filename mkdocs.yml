@@ -51,6 +51,7 @@ nav:
       - compiling.md
       - vector-environments.md
       - players.md
+      - sets.md
       - backends.md
       - speed.md
       - faults.md
@@ -79,6 +80,8 @@ nav:
       - algorithms/td3.md
       - algorithms/sac.md
       - algorithms/dpo.md
+      - algorithms/bc.md
+      - algorithms/iql.md
   - The course:
       - tutorials/README.md
       - tutorials/GLOSSARY.md

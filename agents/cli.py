@@ -356,7 +356,7 @@ def _train_with_progress_bar(
             _FIGURES.get(name, name + " return {:.1f}").format(value)
             for name, value in sorted(returns.items())
         )
-        bar.set_postfix_str(shown, refresh=False)
+        bar.set_postfix_str(shown, refresh=returns.get("loaded") == 1)
         bar.update(0 if "loaded" in returns else min(step, total) - bar.n)
 
     try:

@@ -76,7 +76,7 @@ def main(
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
     figure.axes[0].set_ylabel("return of 16 greedy episodes")
-    figure.axes[0].legend(frameon=False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
     figure.savefig(out / "offline.png")
 
 

@@ -1,4 +1,4 @@
-"""PPO with teams against random play: `python -m benchmarks.teams`, 10 minutes.
+"""PPO with teams against random play: `python -m benchmarks.teams`, 15 minutes.
 
 The scores come from a plain PettingZoo loop. Runs that are already in `--out` are kept.
 """
@@ -12,11 +12,11 @@ import tyro
 
 from batchers.agents import load_policy, plot_runs, ppo
 
-GAMES = {
-    "simple_adversary_v3": [["adversary_0"], ["agent_0", "agent_1"]],
-    "simple_speaker_listener_v4": [["speaker_0"], ["listener_0"]],
+GAMES = {  # the teams, and the steps to train for
+    "simple_adversary_v3": ([["adversary_0"], ["agent_0", "agent_1"]], 400_000),
+    "simple_speaker_listener_v4": ([["speaker_0"], ["listener_0"]], 600_000),
 }
-STEPS, N_GAMES = 400_000, 200
+N_GAMES = 200
 
 
 def play(game, policy, teams, is_trained):
@@ -39,13 +39,13 @@ def play(game, policy, teams, is_trained):
 
 def main(seeds: tuple[int, ...] = (0, 1, 2), out: Path = Path("runs/teams")) -> None:
     """Train on each game, print each team's return in each pairing, and draw the curves."""
-    for name, teams in GAMES.items():
+    for name, (teams, steps) in GAMES.items():
         game = importlib.import_module(f"mpe2.{name}").parallel_env()
         print(name, "all random:", play(game, None, teams, (False, False)))
         for seed in seeds:
             folder = out / name / f"seed{seed}"
             if not folder.exists():
-                settings = {"steps": STEPS, "seed": seed, "n_workers": 0, "logdir": folder}
+                settings = {"steps": steps, "seed": seed, "n_workers": 0, "logdir": folder}
                 ppo.train(ppo.Config.tuned(f"mpe2.{name}:parallel_env", teams=teams, **settings))
             for pairing in [(True, False), (False, True), (True, True)]:
                 scores = play(game, load_policy(folder), teams, pairing)

@@ -11,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 import tyro
+from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from batchers import Agent, DictTensor, EpisodeBatcher, TemporalDictTensor, replay
@@ -93,7 +94,7 @@ def shortest_tours(tours: TemporalDictTensor) -> Tensor:
 
 
 def main(seed: int = 0, updates: int = 600, n_workers: int = 2) -> None:
-    """Train by REINFORCE, and print how near the greedy tours are to the shortest ones.
+    """Train by REINFORCE, print how near the greedy tours are to optimal, and draw tours.png.
 
     Args:
         seed: the random seed of the whole run.
@@ -122,12 +123,20 @@ def main(seed: int = 0, updates: int = 600, n_workers: int = 2) -> None:
             if update % 50 == 0:
                 print(f"update {update:4}  mean length {-returns.mean():.3f}")
 
-    for n_cities in (20, 10):  # on the instances 0 to 999, which training never draws
-        with batcher_for(agent, n_cities, n_workers=0) as batcher:
+    figure = Figure(figsize=(9, 4.4), layout="constrained")
+    for n_cities, row in zip((20, 10), figure.subplots(2, 4)[::-1], strict=True):
+        with batcher_for(agent, n_cities, n_workers=0) as batcher:  # training has no seed < 1000
             tours = batcher.collect(1000, {"stochastic": False}, env_seeds=torch.arange(1000))
         length = -tours["_reward"].sum(1).mean()
         shortest = shortest_tours(tours).mean() if n_cities == 10 else OPTIMUM_OF_20
         print(f"{n_cities} cities: mean length {length:.3f}, {length / shortest - 1:.1%} too long")
+        homes = tours["frame/home"][:, :1]
+        for axes, tour in zip(
+            row, torch.cat([homes, tours["_frame/here"], homes], 1), strict=False
+        ):
+            axes.plot(*tour.T, "o-")
+            axes.set(xticks=[], yticks=[], aspect="equal", xlim=(-0.1, 1.1), ylim=(-0.1, 1.1))
+    figure.savefig("tours.png")
     print(f"the shortest tours of 10 cities, as a share of ours: {shortest / length:.3f}")
 
 

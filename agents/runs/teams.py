@@ -79,13 +79,14 @@ def _require_each_player_once(
     listed = [player for team in teams for player in team]
     for player in dict.fromkeys([*listed, *players]):
         if player not in players:
-            problem = f"who is not a player of {game}"
+            problem = f"is not a player of {game}"
         elif listed.count(player) != 1:
-            problem = "more than once" if player in listed else ""
+            problem = "is listed more than once" if player in listed else "is in no team"
         else:
             continue
-        found = f'has "{player}" {problem}' if problem else f'has no team for "{player}"'
-        raise ValueError(f"teams {found}. Put each of {players} into exactly one team.")
+        raise ValueError(
+            f'In teams, "{player}" {problem}. Put each of {players} into exactly one team.'
+        )
 
 
 def _union(kind: str, by_player: dict[str, Any]) -> Space[Any]:

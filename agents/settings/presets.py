@@ -16,7 +16,7 @@ _PARTICLES |= {"ent_coef": 0.01, "learning_rate": 2e-3}
 _SMALL_NETWORK = {"hidden_size": 64, "learning_rate": 1e-3}  # for a CPU
 _PENDULUM = {"gamma": 0.98, "updates_per_step": 0.5, "hidden_size": 128}
 _SMALL_DATA = {"steps": 20_000, "eval_every": 2_000, "learning_rate": 1e-3}  # some 100,000 steps
-_OFFLINE = dict.fromkeys(["CartPole-v1", "Hopper-v5", "LunarLander-v3", "Pendulum-v1"], _SMALL_DATA)
+_OFFLINE = dict.fromkeys(["Hopper-v5", "LunarLander-v3", "Pendulum-v1"], _SMALL_DATA)
 _ATARI = {"clip_reward": True, "eval_every": 250_000, "eval_episodes": 8}  # for every algorithm
 
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
@@ -42,7 +42,9 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         | {"n_timesteps": 16, "batch_size": 512, "learning_rate": 2e-3, "anneal": "both"},
         "mpe2.simple_spread_v4:parallel_env": _PARTICLES,
         "mpe2.simple_adversary_v3:parallel_env": _PARTICLES,
-        "mpe2.simple_speaker_listener_v4:parallel_env": _PARTICLES,
+        "mpe2.simple_speaker_listener_v4:parallel_env": _PARTICLES
+        | {"n_envs": 32, "batch_size": 400, "ent_coef": 0.0, "learning_rate": 5e-3}
+        | {"critic_keys": ["state"]},
         # Each answer is rewarded at once, so later rewards would only be noise.
         "popgym-RepeatPreviousEasy-v0": _MANY_ENVS
         | {"n_timesteps": 16, "batch_size": 512, "gamma": 0.5}

@@ -214,7 +214,7 @@ def test_a_data_set_that_minari_recorded_trains_from_the_command_line(capsys):
         env.create_dataset(DATA)
     flags = f"--dataset {DATA} --steps 200 --eval-episodes 1 --n-workers 0 --logdir run"
     assert main(["train", "iql", "CartPole-v1", *flags.split()]) == 0
-    assert "With the preset" in capsys.readouterr().out
+    assert "of the data set loaded" in capsys.readouterr().err
     assert read_runs("run").query("name == 'eval/return'")["step"].tolist() == [0, 200]
     assert plot_runs("run").axes[0].get_xlabel() == "gradient steps"
 

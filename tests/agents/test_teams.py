@@ -203,9 +203,9 @@ class WithImage(Unequal):
 @pytest.mark.parametrize(
     ("game", "teams", "message"),
     [
-        (Unequal, [["small"]], r'no team for "large". Put each of \[.small., .large.\] into'),
-        (Unequal, [["small", "large"], ["small"]], '"small" more than once'),
-        (Unequal, [["small"], ["larg"]], '"larg" who is not a player'),
+        (Unequal, [["small"]], r'"large" is in no team. Put each of \[.small., .large.\] into'),
+        (Unequal, [["small", "large"], ["small"]], '"small" is listed more than once'),
+        (Unequal, [["small"], ["larg"]], '"larg" is not a player'),
         (Unequal, ["small", "large"], "a list of players' names for each team"),
         (Unequal, [["small", "large"], []], "a list of players' names for each team"),
         (Unequal, [], "or train ppo with teams"),
