@@ -40,6 +40,7 @@ def shown(cell, stem, pictures):
     """The Markdown for a cell and its outputs. Their PNG files are added to `pictures`."""
     source = "".join(cell["source"])
     if cell["cell_type"] == "markdown":
+        source = re.sub(r'<(details|div class="alert.*?")>', r'<\1 markdown="1">', source)
         is_answer = source.startswith(ANSWER)
         yield folded("Answers", source.removeprefix(ANSWER).strip()) if is_answer else source
     elif "### BEGIN SOLUTION" in source:
@@ -52,7 +53,7 @@ def shown(cell, stem, pictures):
         if "image/png" in data:
             name = f"{stem}_{len(pictures) + 1}.png"
             pictures[name] = base64.b64decode("".join(data["image/png"]))
-            yield f"![The picture that this code draws]({name})"
+            yield f"![{output['metadata']['image/png']['alt']}]({name})"
         elif text := "".join(data["text/plain"]).rstrip():
             yield fenced(text, "{.text .output .no-copy}")
 

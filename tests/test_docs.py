@@ -62,6 +62,7 @@ def test_a_lessons_page_folds_solutions_and_answers_and_keeps_pictures():
     hooks = runpy.run_path(ROOT / "docs/lessons.py")
     code = "def f():\n    ### BEGIN SOLUTION\n    return 42\n    ### END SOLUTION"
     picture = {"data": {"image/png": "AAEC", "text/plain": "<Figure>"}}
+    picture["metadata"] = {"image/png": {"alt": "A rising curve"}}
     cells = [
         {"cell_type": "code", "source": code, "outputs": [picture, {"text": ["done\n"]}]},
         {"cell_type": "markdown", "source": ["**Answer.** ", "It is 43."]},
@@ -70,7 +71,7 @@ def test_a_lessons_page_folds_solutions_and_answers_and_keeps_pictures():
     page = "\n".join(part for cell in cells for part in hooks["shown"](cell, "07", pictures))
     visible = re.sub(r"<details.*?</details>", "", page, flags=re.DOTALL)
     assert all(secret in page and secret not in visible for secret in ("42", "43"))
-    assert all(part in visible for part in ("def f():", "](07_1.png)", "done"))
+    assert all(part in visible for part in ("def f():", "![A rising curve](07_1.png)", "done"))
     assert pictures == {"07_1.png": b"\0\1\2"}
     assert "<msub>" in hooks["on_page_content"]('<span class="arithmatex">r_t &lt; 1</span>')
 

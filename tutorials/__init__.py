@@ -4,6 +4,7 @@ from .animation import watch
 from .checks import EXERCISES, CheckFailed, check
 from .curves import LearningCurve
 from .diagrams import diagram
+from .figures import plot
 from .grids import plot_grid
 from .plots import panels, plot_curves, plot_rows
 
@@ -14,6 +15,7 @@ __all__ = [
     "check",
     "diagram",
     "panels",
+    "plot",
     "plot_curves",
     "plot_grid",
     "plot_rows",

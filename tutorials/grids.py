@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 from numpy.typing import ArrayLike
 
 ARROWS = "←↓→↑"  # FrozenLake's actions
-FILLS = {"H": "0.25", "C": "0.25", "G": "#2e7d32"}
+FILLS = {"H": "0.25", "C": "0.25", "#": "0.45", "G": "#2e7d32"}
 
 
 def plot_grid(
@@ -22,7 +23,7 @@ def plot_grid(
     """Draw a map, whose cells are the states 0, 1, 2 and so on, row by row.
 
     Args:
-        layout: one string per row. S is the start, G a goal, H a hole and C a cliff.
+        layout: one string per row. S is the start, G a goal, H a hole, C a cliff and # a wall.
         values: one per state, shaded from white at 0 to blue at 1. Without them, and without
             `paths`, each cell shows its state's number.
         actions: one per state: 0 is left, 1 down, 2 right and 3 up.
@@ -38,14 +39,15 @@ def plot_grid(
                 f"map's {height * width} cells."
             )
     shades = np.zeros(height * width) if values is None else np.asarray(values)
-    ax.imshow(shades.reshape(height, width), cmap="Blues", vmin=0, vmax=1.6)  # pale, under text
+    blues = colormaps["Blues"].with_extremes(under="white")
+    ax.imshow(shades.reshape(height, width), cmap=blues, vmin=0.001, vmax=1.6)  # pale, under text
     ax.axis("off")
 
     for state, letter in enumerate("".join(layout)):
         y, x = divmod(state, width)
         fill, text_colour = FILLS.get(letter, "none"), "white" if letter in FILLS else "black"
         ax.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=fill, edgecolor="0.7", lw=0.6))
-        if letter in FILLS or letter == "S":
+        if letter in "SGHC":
             ax.text(
                 x - 0.44, y - 0.42, letter, color=text_colour, va="top", fontsize=8, weight="bold"
             )
@@ -60,5 +62,5 @@ def plot_grid(
 
     for index, path in enumerate(paths):
         shift = 0.5 * (index + 0.5) / len(paths) - 0.25  # so that equal paths lie side by side
-        rows, columns = np.divmod(path, width)
+        rows, columns = np.divmod(np.asarray(path, int), width)
         ax.plot(columns + shift, rows + shift, color="C3", lw=0.8)

@@ -17,7 +17,13 @@ _BLANK = 'raise NotImplementedError("Replace this line with your answer.")\n'
 
 def lessons() -> list[Path]:
     """The notebooks in the order of the course, with the assignments last."""
-    patterns = "foundations/[A-Z]_*.ipynb", "[0-9][0-9]_*.ipynb", "assignments/H[0-9]_*.ipynb"
+    patterns = [
+        "intro_*.ipynb",
+        "foundations/[A-Z]_*.ipynb",
+        "[0-9][0-9]_*.ipynb",
+        "assignments/H[0-9]_*.ipynb",
+        "assignments/F_*.ipynb",
+    ]
     return [path for pattern in patterns for path in sorted(COURSE.glob(pattern))]
 
 

@@ -8,6 +8,7 @@ is one whose gradient, or lack of one, is part of the exercise.
 from collections.abc import Callable
 from typing import NamedTuple
 
+import gymnasium as gym
 import torch
 from torch import nn
 
@@ -238,8 +239,8 @@ def _():
 @inputs("09.q_target")
 def _():
     n, a = sizes()
-    chooser, judge = values(n, a).requires_grad_(), numbers(n, a, learned=True)
-    return numbers(n), torch.rand(n) * ~coins(n), chooser, judge, legal(n, a)
+    online, frozen = values(n, a).requires_grad_(), numbers(n, a, learned=True)
+    return numbers(n), torch.rand(n) * ~coins(n), online, frozen, legal(n, a)
 
 
 @inputs("09.n_step_rewards")
@@ -283,3 +284,102 @@ def _():
     n, m = sizes()
     scores = torch.randint(-5, 6, (n + m,)) / 10  # rounding breaks the ties of tenths
     return scores[:n], scores[n:], scores[torch.rand(20, n + m).argsort(1)]
+
+
+@inputs("12.soft_target")
+def _():
+    n, k = sizes()
+    learned = numbers(n, k, learned=True), numbers(n, learned=True)
+    return numbers(n), coins(n), *learned, rate(), rate()
+
+
+@inputs("12.squash")
+def _():
+    shape = sizes()
+    return numbers(*shape, learned=True), positive(*shape, learned=True), numbers(*shape)
+
+
+@inputs("12.soft_policy_loss")
+def _():
+    n, k = sizes()
+    return torch.randn(n, k, requires_grad=True), numbers(n, learned=True), rate()
+
+
+@inputs("12.temperature_loss")
+def _():
+    return numbers(learned=True), numbers(integer(1, 5), learned=True), numbers().item()
+
+
+class Slides(gym.Env):
+    """Shows the images in turn, and ends in every way."""
+
+    observation_space, action_space = (
+        gym.spaces.Box(0, 255, (2, 3, 1), "u1"),
+        gym.spaces.Discrete(2),
+    )
+
+    def __init__(self, images):
+        self.images = iter(images.numpy())
+
+    def reset(self, *, seed=None, options=None):
+        return next(self.images), {"seed": seed}
+
+    def step(self, action):
+        return next(self.images), action - 0.5, action == 1, action == 0, {"action": action}
+
+
+def stacks(wrapper, images, k):
+    env = wrapper(Slides(images), k)
+    return [env.reset(seed=1), env.step(0), env.step(1), env.reset(seed=2), env.step(1)]
+
+
+@inputs("13.frame_stack", call=stacks)
+def _():
+    return torch.randint(256, (5, 2, 3, 1), dtype=torch.uint8), integer(1, 4)
+
+
+inputs("13.to_input")(lambda: (torch.randint(256, sizes(5), dtype=torch.uint8),))
+
+
+@inputs("13.convolve")
+def _():
+    c, h, w = sizes(3)
+    return numbers(c, h + integer(0, 2), w + integer(0, 2)), numbers(c, h, w)
+
+
+def policies():
+    return torch.randn(integer(1, 5), 3).softmax(1)
+
+
+inputs("14.expected_payoffs")(lambda: (policies(), policies(), numbers(3, 3)))
+inputs("14.mixtures")(lambda: (policies(),))
+
+
+@inputs("14.exploitability")
+def _():
+    half = numbers(3, 3)
+    return policies(), half - half.T
+
+
+@inputs("14.draw_opponents", call=lambda answer, pool: answer(pool, 8000).mean(0), tolerance=0.03)
+def _():
+    return (policies(),)
+
+
+@inputs("15.cloning_loss")
+def _():
+    shape = sizes()
+    return numbers(*shape, learned=True), numbers(*shape)
+
+
+@inputs("15.aggregate")
+def _():
+    n, m = sizes()
+    steps = DictTensor({"frame": numbers(m, 3), "_frame": numbers(m, 3), "action": numbers(m, 1)})
+    return numbers(n, 3), numbers(n, 1), steps, lambda frames: frames.sum(1, keepdim=True)
+
+
+@inputs("15.preference_loss")
+def _():
+    n, t = sizes()
+    return numbers(n, t, learned=True), numbers(n, t, learned=True), torch.randint(3, (n,)) / 2

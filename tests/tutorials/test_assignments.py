@@ -13,7 +13,7 @@ import torch
 
 from batchers import Agent, SegmentBatcher
 from batchers.tutorials import CheckFailed, check
-from batchers.tutorials.checks.assignments import ASSIGNMENTS, CHECKS, TIME_LIMITS, stages
+from batchers.tutorials.checks.assignments import ASSIGNMENTS, TIME_LIMITS, stages
 from batchers.tutorials.handout import lessons, number_of, without_solutions
 
 from .answers.algorithms import actor_critic, dqn, tabular
@@ -21,7 +21,8 @@ from .answers.lesson_a2c import lesson_a2c
 from .notebooks import read
 from .test_checks import CELLS, keep_thread_count  # noqa: F401
 
-ALGORITHMS = {"H1": tabular, "H2": actor_critic, "H3": dqn}
+ALGORITHMS = {"H1": tabular, "H2": actor_critic, "H3": dqn, "H4": actor_critic}
+STAGES = list(TIME_LIMITS)  # the checks that train
 SHARES = {"H1": 0.1, "H2": 0.25, "H3": 0.6}  # of the budget, in which a mistake shows
 
 MISTAKES = [  # the stage, the algorithm's switch, and words of the message
@@ -58,7 +59,7 @@ MISTAKES = [  # the stage, the algorithm's switch, and words of the message
     ("H3.reward", "never final", "goes on after a termination"),
     ("H3.observation", "broadcast", "[N, 1] minus [N]"),
     ("H3.observation", "last ReLU", "no activation function"),
-    ("H3.discount", "never renewed", "target network ever renewed"),
+    ("H3.discount", "never updated", "target network ever updated"),
     ("H3.chance", "moving target", "target seems to get a gradient"),
     ("H3.chance", "alias", "no target network"),
     ("H3.off_policy", "no replay", "no experience replay"),
@@ -104,18 +105,18 @@ def constant(number, value):
                 lambda frames: torch.full([len(frames)], value),
             ),
             "H3": lambda frames: torch.full([len(frames), n_actions], value),
-        }[number]
+        }[{"H4": "H2"}.get(number, number)]
 
     return answer
 
 
-@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize("name", STAGES)
 def test_the_handouts_blank_gets_a_friendly_message(name):
     with pytest.raises(CheckFailed, match=f"{name} has no answer yet"):
         exec(without_solutions("\n".join(CELLS[name])), {})
 
 
-@pytest.mark.parametrize("name", [case(name) for name in CHECKS])
+@pytest.mark.parametrize("name", [case(name) for name in STAGES if name != "H4.score"])
 @pytest.mark.course
 def test_another_right_answer_passes(name, capsys):
     share = 1 if name.endswith("score") else 0.5  # with room to spare
@@ -141,13 +142,13 @@ def test_the_probe_too_names_a_critics_target_with_a_gradient():
 @pytest.mark.course
 @pytest.mark.parametrize("decays", [True, False])
 def test_lesson_05s_a2c_gets_full_marks(decays, capsys):
-    for name in CHECKS:
+    for name in STAGES:
         if name.startswith("H2"):
             check(name, partial(lesson_a2c, decays=decays))
     assert capsys.readouterr().out.count("is right") == 8
 
 
-@pytest.mark.parametrize("name", [name for name in CHECKS if not name.endswith("score")])
+@pytest.mark.parametrize("name", [name for name in STAGES if not name.endswith("score")])
 def test_no_constant_passes_a_probe(name):
     for value in (0.0, 1.0, 1.5, 1.75, 2.0):
         with pytest.raises(CheckFailed, match=r"in place of|should have a probability"):
@@ -157,7 +158,7 @@ def test_no_constant_passes_a_probe(name):
 @pytest.mark.parametrize("number", ASSIGNMENTS)
 def test_only_a_network_is_reminded_of_its_old_gradients(number):
     with pytest.raises(CheckFailed) as failure:
-        check(f"{number}.reward", constant(number, 5.0))
+        check(f"{number}.discount", constant(number, 5.0))
     assert ("zero_grad" in str(failure.value)) == (number != "H1")
 
 
@@ -279,5 +280,5 @@ def test_the_notebook_states_the_limits_and_the_grader_allows_them(number):
         rf".* plays {task.n_episodes} episodes.* of {task.pass_mark}\.",
         text,
     )
-    assert TIME_LIMITS[f"{number}.reward"] > 2 * assignment.probe_seconds
+    assert TIME_LIMITS[f"{number}.discount"] > 2 * assignment.probe_seconds
     assert TIME_LIMITS[f"{number}.score"] > 3 * task.seconds

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from batchers.tutorials import EXERCISES, CheckFailed, check
+from batchers.tutorials.checks.assignments import TIME_LIMITS
 from batchers.tutorials.handout import lessons, without_solutions
 
 from .answers import RIGHT, WRONG
@@ -25,7 +26,7 @@ def exercises(lesson):
 
 
 CELLS = {name: cells for lesson in lessons() for name, cells in exercises(lesson)}
-SHORT = [name for name in EXERCISES if not name.startswith("H")]  # see test_assignments.py
+SHORT = [name for name in EXERCISES if name not in TIME_LIMITS]  # test_assignments.py has the rest
 
 
 @pytest.fixture(autouse=True)

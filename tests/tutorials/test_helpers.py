@@ -58,14 +58,37 @@ def test_plot_rows_hides_the_padding(ax):
     assert ax.images[0].get_array().tolist() == [[1, None]]
 
 
-def test_watch_shows_an_animation(monkeypatch, capsys):
-    shown = []
-    monkeypatch.setattr(IPython.display, "display", lambda data, raw: shown.append(data))
+@pytest.fixture
+def shown(monkeypatch):
+    """The image and the alt text of each picture that is displayed."""
+    pictures = []
+
+    def display(data, raw, metadata):
+        pictures.append((Image.open(io.BytesIO(data["image/png"])), metadata["image/png"]["alt"]))
+
+    monkeypatch.setattr(IPython.display, "display", display)
+    return pictures
+
+
+def test_watch_shows_an_animation(monkeypatch, shown):
     monkeypatch.delenv("SDL_VIDEODRIVER", raising=False)
     watch(Left(), "CartPole-v1", max_episode_steps=6)
-    assert "A return of 6 in 6 steps" in capsys.readouterr().out
-    assert Image.open(io.BytesIO(shown[0]["image/png"])).n_frames >= 4  # equal ones are merged
+    ((image, alt),) = shown
+    assert "A return of 6 in 6 steps" in alt
+    assert image.n_frames >= 4  # equal ones are merged
     assert "SDL_VIDEODRIVER" not in os.environ
+
+
+def test_watch_compares_players_and_saves_a_gif(shown, tmp_path):
+    def balancer(frames):
+        return (frames[:, 2:3] + frames[:, 3:4]) * torch.tensor([-1, 1])
+
+    players = {"Left": Left(), "Balancer": balancer}
+    watch(players, "CartPole-v1", max_episode_steps=30, save_as=tmp_path / "my video.gif")
+    ((image, alt),) = shown
+    assert "Left: a return of 11 in 11 steps. Balancer: a return of 30 in 30 steps" in alt
+    with Image.open(tmp_path / "my video.gif") as saved:
+        assert saved.size == image.size and saved.n_frames > 11
 
 
 def test_bad_arguments_are_explained(ax):
@@ -77,3 +100,5 @@ def test_bad_arguments_are_explained(ax):
         plot_rows(ax, torch.zeros(2, 3, 4))
     with pytest.raises(ValueError, match="no rgb_array render mode"):
         watch(Left(), "batchers/TwoArms-v0")
+    with pytest.raises(ValueError, match=r"ends in \.gif"):
+        watch(Left(), "CartPole-v1", save_as="video.mp4")

@@ -26,7 +26,9 @@ def outputs(notebook):
 
 def assert_clean_with_a_picture(notebook):
     assert not [o for o in outputs(notebook) if o.get("name") == "stderr" or "traceback" in o]
-    assert any("image/png" in output.get("data", {}) for output in outputs(notebook))
+    pictures = [output for output in outputs(notebook) if "image/png" in output.get("data", {})]
+    assert pictures
+    assert all(len(picture.metadata["image/png"]["alt"]) > 20 for picture in pictures)
 
 
 @pytest.mark.course
@@ -79,6 +81,14 @@ def test_a_lesson_imports_only_public_names(lesson):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("batchers"):
             public = importlib.import_module(node.module).__all__
             assert {alias.name for alias in node.names} <= set(public)
+
+
+@each_lesson
+def test_a_lesson_has_a_recap_with_three_folded_answers(lesson):
+    text = "\n".join(cell.source for cell in read(lesson).cells)
+    recap = text.partition("## Recap")[2].partition("## Try it")[0]
+    is_lesson = lesson.parent.name != "assignments" and number_of(lesson) != "intro"
+    assert recap.count("**Question") == recap.count("<details>") == 3 * is_lesson
 
 
 def test_the_index_and_the_links_follow_the_order():

@@ -2,7 +2,7 @@
 
 A mutant that passes its check must agree with the solution on the random inputs of `inputs.py`,
 in values and in gradients. An exercise that has no inputs yet is skipped if any mutant passes:
-`pytest tests/tutorials/test_mutants.py -k 12. -rs` lists those.
+`pytest tests/tutorials/test_mutants.py -m course -rs` lists those.
 """
 
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import Tensor, nn
 
-from batchers.tutorials import EXERCISES, check
+from batchers.tutorials import EXERCISES, CheckFailed, check
 
 from .answers.making import ALSO_RIGHT
 from .inputs import INPUTS
@@ -100,6 +100,41 @@ def test_no_wrong_mutant_passes(name):
     if suspects and name not in INPUTS:
         pytest.skip(f"No inputs show whether these mutants of {name} are right: {suspects}")
     assert suspects == []
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "wrong", "words"),
+    [
+        ("02.discounted_returns", "= returns[:, t] =", "=", "all zeros"),
+        ("04.critic_loss", "** 2", "", "not squared"),
+        ("05.segment_returns", "where(terminated[:, t], 0, future)", "clone(future)", "must end"),
+        ("07.td_errors", "reward + ", "", "reward is missing"),
+        ("07.td_errors", "0, next_value)", "0, 0)", "next value is missing"),
+        ("07.a2c_loss", "(advantage + value)", "value", "term is 0"),
+        ("07.a2c_loss", "** 2", "", "not squared"),
+        ("08.log_density", "math.pi) / 2", "math.pi)", "constant is not halved"),
+        ("08.log_density", "sum(-1)", "sum(0)", "sums over the steps"),
+        ("08.mean_kl", "mean) ** 2", "mean)", "means is not squared"),
+        ("09.best_legal", "argmax(-1)", "argmax(0)", "along axis 1"),
+        ("09.n_step_rewards", "range(1, n)", "range(0)", "own reward alone"),
+        ("12.soft_target", "next_value.detach()", "0", "reward alone"),
+        ("12.squash", "math.pi) / 2", "math.pi)", "constant is not halved"),
+        ("12.squash", "(noise**2) / 2", "(noise**2)", "noise is not halved"),
+        ("13.frame_stack", "env.step(action)", "env.step(0)", "pass its action on"),
+        ("14.mixtures", "cumsum(0)", "cumsum(1)", "adds over the moves"),
+        ("16.dpo_loss", ") - (rejected", ") + (rejected", "h is added"),
+        (
+            "17.uct_scores",
+            "math.log(parent_visits) / visits",
+            "visits / math.log(22)",
+            "upside down",
+        ),
+    ],
+)
+def test_a_common_slip_is_named(name, right, wrong, words):
+    imports, cell, check_cell = CELLS[name]
+    with pytest.raises(CheckFailed, match=words):
+        exec("\n".join([imports, cell.replace(right, wrong), check_cell]), {})
 
 
 @pytest.mark.parametrize("name", ALSO_RIGHT)

@@ -65,6 +65,7 @@ def critic_loss(answer: Answer) -> None:
             ((14 + 81) / 4, NO_MASK),
             (14 / 4, PADDED_COUNT),
             (14, SUMMED),
+            (-4 / 3, "The errors are not squared, so they cancel."),
             (14 / 6, "Some books halve the squared error. This loss does not."),
             ((2 + 1 + 3) / 3, "Absolute errors would learn the median return. Square them."),
             ((4 / 3) ** 2, "This squares the mean error, in which errors cancel. Square each."),

@@ -27,6 +27,10 @@ ZERO_REWARD_AS_PADDING = (
     "A reward of 0 is taken for padding, but most real steps of many tasks pay nothing. Padding "
     "needs no special care here: its zeros add nothing to a sum."
 )
+_ALL_ZEROS = (
+    "The result is all zeros. If you fill it in a loop, see that the loop writes into it, and that "
+    "you return only after the loop."
+)
 _NOT_REPEATABLE = (
     "The same arguments give another result at each call. Your code draws random numbers of its "
     "own, or keeps something from an earlier call. Use only what it is given."
@@ -91,6 +95,8 @@ class Trial:
         if matches(self.result, right):
             return
         matching = [message for wrong, message in mistakes if matches(self.result, wrong)]
+        if isinstance(self.result, Tensor) and self.result.dim() > 1 and not self.result.any():
+            otherwise = _ALL_ZEROS
         if self._is_nondeterministic():
             raise CheckFailed(_NOT_REPEATABLE)
         if not matching:

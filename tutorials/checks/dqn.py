@@ -24,6 +24,7 @@ def best_legal(answer: Answer) -> None:
             ([1, 1, 1], _TIMES_THE_MASK),
             ([2, -1, 6], "These are the best values. Return the actions, with argmax."),
             ([0, 1, 1], "This counts among the legal actions alone. Keep each action's number."),
+            ([2, 2, 0], "This is the best row for each action. Take the argmax along axis 1."),
             ([2, 0, 0], "This is the worst legal action."),
         ],
     )
@@ -46,35 +47,41 @@ def best_legal(answer: Answer) -> None:
 
 
 def q_target(answer: Answer) -> None:
-    # The chooser picks action 1 in the first two rows. The third has terminated.
+    # The online network picks action 1 in the first two rows. The third has terminated.
     trial = Trial(
         answer,
         reward=floats([1, 2, 3]),
         discount=floats([0.9, 0.5, 0]),
-        chooser_q=floats([[9, 2, 1], [-4, -2, 7], [1, 2, 3]], requires_grad=True),
-        judge_q=floats([[8, 3, 5], [-2, -6, 4], [5, 5, 5]], requires_grad=True),
+        online_q=floats([[9, 2, 1], [-4, -2, 7], [1, 2, 3]], requires_grad=True),
+        target_q=floats([[8, 3, 5], [-2, -6, 4], [5, 5, 5]], requires_grad=True),
         legal=flags([[0, 1, 1], [1, 1, 0], [1, 1, 1]]),
     )
     trial.expect(
         [3.7, -1, 3],
         [
-            ([5.5, 1, 3], "The judge also chooses, which is the plain maximum. Use `chooser_q`."),
-            ([2.8, 1, 3], "The chooser also judges. Take the action's value from `judge_q`."),
-            ([1.9, 0, 3], "The roles are swapped: `chooser_q` picks, and `judge_q` values."),
+            (
+                [5.5, 1, 3],
+                "The target network selects too, which is the plain maximum. Use `online_q`.",
+            ),
+            (
+                [2.8, 1, 3],
+                "The online network evaluates too. Take the action's value from `target_q`.",
+            ),
+            ([1.9, 0, 3], "The roles are swapped: `online_q` selects, and `target_q` evaluates."),
             ([8.2, 4, 3], "The choice includes illegal actions, whose values nothing corrects."),
             ([3.7, 4, 3], _TIMES_THE_MASK),
             ([4, -4, 8], "The discount is missing."),
             ([2.7, -3, 0], "The reward is missing."),
         ],
     )
-    if trial.gradient("judge_q").any():
+    if trial.gradient("target_q").any():
         raise CheckFailed("The target is not detached. It must stay fixed while Q moves to it.")
     Trial(
         answer,
         reward=floats([1]),
         discount=floats([0]),
-        chooser_q=floats([[1, 2]]),
-        judge_q=floats([[3, 4]]),
+        online_q=floats([[1, 2]]),
+        target_q=floats([[3, 4]]),
         legal=flags([[0, 0]]),
     ).expect(
         [1],
@@ -90,8 +97,8 @@ def q_target(answer: Answer) -> None:
         answer,
         reward=floats([-1.5, 0]),
         discount=floats([0.5, 1]),
-        chooser_q=floats([[0.1, 0.2], [0, -1e30]]),
-        judge_q=floats([[4, -2.5], [7, 1.5]]),
+        online_q=floats([[0.1, 0.2], [0, -1e30]]),
+        target_q=floats([[4, -2.5], [7, 1.5]]),
         legal=flags([[1, 1], [0, 1]]),
     ).expect([-2.75, 1.5], [([-2.75, 7], _FINITE_PENALTY)])
 
@@ -102,6 +109,7 @@ def n_step_rewards(answer: Answer) -> None:
         [
             ([[6, 9, 12, 9, 5]], "The discount is missing."),
             ([[3.5, 5.5, 7.5, 6.5, 5]], "Later rewards are discounted once. Use gamma**k."),
+            ([[1, 2, 3, 4, 5]], "This is each step's own reward alone. Add the next n - 1 too."),
             ([[2, 3.5, 5, 6.5, 5]], "This adds n - 1 rewards."),
             ([[3.25, 5.125, 6.25, 6.5, 5]], "This adds n + 1 rewards. The step's own is one of n."),
             ([[3.5625, 5.125, 6.25, 6.5, 5]], "This is the whole return. Stop after n rewards."),

@@ -30,6 +30,8 @@ def td_errors(answer: Answer) -> None:
             ([[1, -1, -2, -2]], TRUNCATION_AS_TERMINATION),
             ([[1, 3, 1, -2]], BOOTSTRAP_AFTER_TERMINATION),
             ([[1, 0, 1, -2]], "A termination drops the next value alone. The step itself counts."),
+            ([[0, -2, 0, -3]], "The reward is missing."),
+            ([[0, -1, -2, -4]], "The next value is missing. Only a termination drops it."),
             ([[2, -1, 4, 0]], "The discount is missing."),
             ([[2, 1, 4, 3]], "This is the target. Subtract the value to get its error."),
             (
@@ -149,6 +151,11 @@ def a2c_loss(answer: Answer) -> None:
             (-actor + 0.3 * critic - 0.1 * entropy, "The sign of the actor's term is flipped."),
             (actor + 0.3 * critic + 0.1 * entropy, "The entropy's sign is flipped: it is a bonus."),
             (actor + 0.3 * critic, "The entropy bonus is missing."),
+            (
+                actor - 0.1 * entropy,
+                "The critic's term is 0. Its target is the advantage plus the value.",
+            ),
+            (actor - 0.3 * 4 / 3 - 0.1 * entropy, "The critic's errors are not squared."),
             (actor + critic - entropy, "The two coefficients are missing."),
             (-25.5 / 4 + 0.3 * 95 / 4 - 0.1 * 2 / 4, NO_MASK),
             (

@@ -33,18 +33,19 @@ def cloning_loss(answer: Answer) -> None:
         ],
     )
     trial.expect_gradient("predicted")
+    Trial(answer, predicted=floats([[0.25]]), labels=floats([[-0.25]])).expect(0.25)
 
 
 def aggregate(answer: Answer) -> None:
     def expert(frames: Tensor) -> Tensor:
         return frames[:, :1] - frames[:, 2:]
 
-    old, visited = [[1, 0, -3]], [[2, 1, 5], [-1, 2, -2]]
+    old, visited = [[-3, 0, 1.5]], [[2, 1, 5], [-1, 2, -2]]
     later = [[-1, 2, -2], [6, 0, 0]]
     trial = Trial(
         answer,
         frames=floats(old),
-        labels=floats([[4]]),
+        labels=floats([[-4.5]]),
         steps=DictTensor(
             {"frame": floats(visited), "action": floats([[7], [-8]]), "_frame": floats(later)}
         ),
@@ -65,24 +66,24 @@ def aggregate(answer: Answer) -> None:
             (old, "Nothing is added. `torch.cat` returns a new tensor: return that one."),
             (visited + old, "The new frames come first. Put them after the old."),
             (old + later, 'These are the frames after the steps. Actions were chosen in "frame".'),
-            ([[4], [-3], [1]], "The pair is the wrong way round. Return the frames first."),
+            ([[-4.5], [-3], [1]], "The pair is the wrong way round. Return the frames first."),
         ],
         note="These are the frames.",
     )
     trial.result = labels
     trial.expect(
-        [[4], [-3], [1]],
+        [[-4.5], [-3], [1]],
         [
             (
-                [[4], [7], [-8]],
+                [[-4.5], [7], [-8]],
                 "These are the learner's own actions, so it would copy itself. Ask the expert.",
             ),
             (
-                [[4], [1], [6]],
+                [[-4.5], [1], [6]],
                 "The expert labels the next frames. Show it those that you add.",
             ),
             ([[-3], [1]], "The old labels are gone. Keep a label for every frame."),
-            ([[-3], [1], [4]], "The new labels come first, so they do not match their frames."),
+            ([[-3], [1], [-4.5]], "The new labels come first, so they do not match their frames."),
         ],
         note="These are the labels. This expert answers with column 0 minus column 2.",
     )

@@ -61,6 +61,8 @@ COUNTERPARTS = {
     "12.squash": ("batchers.*.SquashedGaussian.*",),
     "13.frame_stack": ("gymnasium.*.FrameStackObservation.*",),
     "13.convolve": ("torch.conv*",),
+    "16.group_advantages": (_RETURNS,),
+    "16.kl_penalty": ("batchers.losses.kl_penalty",),
 }
 _OTHER_RL_LIBRARIES = "stable_baselines3", "sb3_contrib", "tianshou", "torchrl"
 _LIBRARIES = "batchers", "agents", "gymnasium", *_OTHER_RL_LIBRARIES

@@ -1,4 +1,4 @@
-"""Calls an answer that is written in plain Python and NumPy, as those of lessons A to C are."""
+"""Calls an answer that is written in plain Python and NumPy, as those of lessons A to D are."""
 
 from copy import deepcopy
 from typing import Any

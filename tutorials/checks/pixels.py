@@ -31,7 +31,7 @@ class _CountingEnv(gym.Env[Image, int]):
     def step(self, action: int) -> tuple[Image, float, bool, bool, dict[str, Any]]:
         self.screen += 1
         n = self.screen.item(0)
-        self.rest = (n - 3.5, n == 5, n == 7, {"lives": 2})
+        self.rest = (n - 3.5, n == 5, n == 7, {"lives": 2, "action": action})
         return self.screen, *self.rest
 
 
@@ -44,10 +44,15 @@ def frame_stack(answer: Answer) -> None:
         kept: list[tuple[Image, Image]] = []
         for right in (three[-k:] for three in threes):
             starts = right[-1] in (1, 6, 8)
-            method, result = ("reset", wrapper.reset()) if starts else ("step", wrapper.step(0))
+            action = right[-1] % 2
+            method, result = (
+                ("reset", wrapper.reset()) if starts else ("step", wrapper.step(action))
+            )
             if not isinstance(result, tuple) or result[1:] != env.rest:
                 rest = "info" if starts else "reward, terminated, truncated and info"
                 raise CheckFailed(f"`{method}` must return the stack, then the {rest}, unchanged.")
+            if not starts and result[-1]["action"] != action:
+                raise CheckFailed("`step` must pass its action on to the environment.")
             stack = _as_stack(result[0], k, method)
             if any((old != copy).any() for old, copy in kept):
                 raise CheckFailed(
@@ -155,7 +160,7 @@ def convolve(answer: Answer) -> None:
             ),
         ],
     )
-    Trial(answer, x=torch.ones(3, 4, 1), weights=torch.ones(3, 3, 1)).expect([[9], [9]])
+    Trial(answer, x=torch.ones(3, 4, 1) / 4, weights=torch.ones(3, 3, 1)).expect([[2.25], [2.25]])
 
 
 CHECKS = {"13.frame_stack": frame_stack, "13.to_input": to_input, "13.convolve": convolve}

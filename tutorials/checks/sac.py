@@ -50,21 +50,22 @@ def soft_target(answer: Answer) -> None:
             ([4, -5, -2], "The entropy is not discounted. It belongs to the next state's value."),
             ([4, -5, 0], "The entropy is not discounted. It belongs to the next state's value."),
             ([6, -8, -2], "The next state's value is not multiplied by `gamma`."),
+            ([1, 0, -2], "This is the reward alone. Add the next state's soft value."),
             ([1, 0, 4], "`terminated` is the wrong way round: true means that nothing follows."),
         ],
     )
     if trial.gradient("next_q").any() or trial.gradient("next_log_prob").any():
         raise CheckFailed("A gradient passes through the target. Detach it.")
-    for next_q in ([[3.0]], [[5, 4, 3]]):
+    for next_q in ([[3.25]], [[5, 4, 3.25]]):
         Trial(
             answer,
-            reward=floats([1]),
+            reward=floats([0.5]),
             terminated=flags([0]),
             next_q=floats(next_q),
-            next_log_prob=floats([2]),
+            next_log_prob=floats([2.5]),
             alpha=0.1,
             gamma=0.9,
-        ).expect([1 + 0.9 * 2.8], note="There may be any number of critics.")
+        ).expect([0.5 + 0.9 * 3], note="There may be any number of critics.")
 
 
 def squash(answer: Answer) -> None:
@@ -113,6 +114,8 @@ def squash(answer: Answer) -> None:
             (gaussian - correction, "The correction has the wrong sign: squashing adds density."),
             (gaussian + correction / 2, "The correction lacks its factor 2."),
             (right / 3, "This is a mean over the action's numbers. Their logarithms add."),
+            (right - constant, "The Gaussian's constant is not halved: it is log(2 pi) / 2."),
+            (right - (noise**2).sum(-1) / 2, "The squared noise is not halved."),
             (right + constant, "The Gaussian's constant, log(2 pi) / 2 per number, is missing."),
             (right + floats([4, 0.25]).log(), "The Gaussian's term -log(std) is missing."),
             (
@@ -199,7 +202,9 @@ def temperature_loss(answer: Answer) -> None:
     trial.expect_gradient("log_alpha")
     if trial.gradient("log_prob").any():
         raise CheckFailed("A gradient reaches `log_prob`, and so the policy. Detach it.")
-    Trial(answer, log_alpha=floats(0.5), log_prob=floats([4, 6]), target_entropy=2.0).expect(-3.5)
+    Trial(answer, log_alpha=floats(0.5), log_prob=floats([4, 6.5]), target_entropy=2.0).expect(
+        -3.625
+    )
 
 
 CHECKS = {

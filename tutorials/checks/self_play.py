@@ -6,6 +6,7 @@ from torch import Tensor
 from .assertions import Answer, CheckFailed, Trial, floats
 
 _PAYOFF = [[0, -1, 3], [1, 0, -2], [-3, 2, 0]]  # not the lesson's, so that it must be read
+_ROCK = floats([[1, 0, 0]])
 _OTHER_GAME = "This uses the lesson's game. Use the argument `payoff`."
 
 
@@ -34,6 +35,7 @@ def expected_payoffs(answer: Answer) -> None:
             ([[0, 0.5, 2], [0.75, -0.25, -0.25]], _OTHER_GAME),
         ],
     )
+    Trial(answer, mine=_ROCK, theirs=_ROCK.flip(1), payoff=floats(_PAYOFF) / 4).expect([[0.75]])
 
 
 def exploitability(answer: Answer) -> None:
@@ -48,19 +50,26 @@ def exploitability(answer: Answer) -> None:
         [
             (
                 [3, 0.5, 1.5, 0],
-                "This is the most that the policy can win. We want the most that its enemy can: "
-                "the enemy's move picks the row of A.",
+                "This is the most that the policy can win. We want the most that its opponent can: "
+                "the opponent's move picks the row of A.",
             ),
-            ([-1, -0.5, -2, 0], "The sign is flipped. Return what the enemy wins."),
-            ([-3, -0.5, -1.5, 0], "This is the enemy's worst move. Take its best."),
-            ([3, 0.5, 2, 0], "This is the payoff of largest size, which may be the enemy's loss."),
-            ([-2 / 3, -1 / 6, 1 / 3, 0], "This enemy plays at random. Take its best move."),
+            ([-1, -0.5, -2, 0], "The sign is flipped. Return what the opponent wins."),
+            ([-3, -0.5, -1.5, 0], "This is the opponent's worst move. Take its best."),
+            (
+                [3, 0.5, 2, 0],
+                "This is the payoff of largest size, which may be the opponent's loss.",
+            ),
+            ([-2 / 3, -1 / 6, 1 / 3, 0], "This opponent plays at random. Take its best move."),
             ([0, 0, 0, 0], "This is the payoff of each policy against itself, which is always 0."),
             (2, "This is one maximum over everything. Each policy has its own."),
-            ([2, 1, 0.5], "This is a maximum over the policies. Take it over the enemy's moves."),
+            (
+                [2, 1, 0.5],
+                "This is a maximum over the policies. Take it over the opponent's moves.",
+            ),
             ([1, 0.5, 1.25, 1 / 6], _OTHER_GAME),
         ],
     )
+    Trial(answer, policies=_ROCK, payoff=floats(_PAYOFF) / 4).expect([0.25])
 
 
 def _draws(answer: Answer, pool: Tensor, n_games: int) -> Tensor:
@@ -100,6 +109,10 @@ def mixtures(answer: Answer) -> None:
             (
                 [[1, 0, 0], [1, 1, 0], [1.5, 1.5, 0], [1.6, 1.6, 0.8]],
                 "These are sums. Divide each by its number of members.",
+            ),
+            (
+                [[1, 1, 1], [0, 0.5, 0.5], [1 / 6, 1 / 3, 1 / 3], [0.025, 0.05, 0.25]],
+                "This adds over the moves. Add over the pool's members, along axis 0.",
             ),
             (
                 [[0.25, 0, 0], [0.25, 0.25, 0], [0.375, 0.375, 0], [0.4, 0.4, 0.2]],

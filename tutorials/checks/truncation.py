@@ -54,6 +54,7 @@ def segment_returns(answer: Answer) -> None:
             ([[3, 2, 3, 2, 18, 32]], TRUNCATION_AS_TERMINATION),
             ([[8, 12, 13, 22, 18, 32]], BOOTSTRAP_AFTER_TERMINATION),
             ([[3, 2, 7.5, 11, 18, 32]], f"{runs_on} A truncation ends an episode too."),
+            ([[6.25, 8.5, 13, 22, 18, 32]], f"{runs_on} A termination must end the sum."),
             ([[4.875, 5.75, 7.5, 11, 18, 32]], runs_on),
             ([[3, 2, 13, 22, 3, 2]], "The bootstrap is missing at the row's end."),
             ([[7, 2, 17, 22, 27, 32]], "This bootstraps at every step. Use real rewards first."),

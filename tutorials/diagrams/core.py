@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.text import Text
 
 from ..plots import panels
-from .drawing import BLUE, GREEN, GREY, ORANGE, arrow, board, box, label
+from .drawing import BLUE, GREEN, GREY, ORANGE, arrow, board, box, drawing, label
 
 
 def _chain(ax: Axes, *boxes: Text) -> None:
@@ -15,6 +15,7 @@ def _chain(ax: Axes, *boxes: Text) -> None:
         arrow(ax, start, end)
 
 
+@drawing("one step", "A frame leads to an action, which leads to a reward and the next frame.")
 def one_step() -> None:
     ax = board(7.6, 1.7)
     _chain(
@@ -29,6 +30,7 @@ def one_step() -> None:
         label(ax, x, 0.4, symbol, fontsize=12)
 
 
+@drawing("batcher", "Your code sends requests to a batcher, which plays in several environments.")
 def batcher() -> None:
     ax = board(7.6, 2.4)
     you = box(ax, 0.7, 1.1, "Your\ncode", ORANGE)
@@ -42,6 +44,7 @@ def batcher() -> None:
     label(ax, 4.8, 2.0, "actions out,\nframes and rewards back", color="0.3", fontsize=9)
 
 
+@drawing("reward to go", "An action is credited only with the rewards that come after it.")
 def reward_to_go() -> None:
     ax = board(7.0, 2.0)
     actions = [
@@ -56,6 +59,7 @@ def reward_to_go() -> None:
     label(ax, 4.9, 0.2, "its reward-to-go: $G_2 = r_2 + r_3 + r_4$")
 
 
+@drawing("n-step return", "Three real rewards, followed by the critic's estimate of the rest.")
 def n_step_return() -> None:
     ax = board(7.6, 1.6)
     colours = [BLUE, BLUE, BLUE, ORANGE, GREY, GREY]
@@ -68,6 +72,10 @@ def n_step_return() -> None:
     label(ax, 5.7, 0.4, "not played yet: the critic's guess\n" + r"$+\ \gamma^3 V(s_3)$")
 
 
+@drawing(
+    "two endings",
+    "The state after a termination is worth 0. After a truncation, it keeps its value.",
+)
 def two_endings() -> None:
     ax = board(7.6, 2.3)
     for y, name, colour, worth in [
@@ -88,6 +96,7 @@ def two_endings() -> None:
     label(ax, 4.8, 2.1, "reset", color="0.3")
 
 
+@drawing("unrolled", "One cell is applied at every step, and passes its hidden state on.")
 def unrolled() -> None:
     ax = board(7.6, 2.5)
     cells = [box(ax, 2.5 + 1.45 * t, 1.25, "cell") for t in range(4)]
@@ -100,6 +109,10 @@ def unrolled() -> None:
             label(ax, x + 0.72, 1.43, f"$h_{t}$")
 
 
+@drawing(
+    "gae weights",
+    "The weights of later TD errors: none at lambda 0, fading at 0.8, nearly flat at 1.",
+)
 def gae_weights() -> None:
     steps, lambdas = np.arange(16), [0, 0.8, 1]
     axes = panels(*(f"lambda = {each}" for each in lambdas), height=2.0)
@@ -109,6 +122,10 @@ def gae_weights() -> None:
     axes[0].set(ylabel=r"weight of $\delta_{t+k}$")
 
 
+@drawing(
+    "clipped objective",
+    "The objective turns flat once the ratio has moved by epsilon in its favour.",
+)
 def clipped_objective() -> None:
     ratio = np.linspace(0.5, 1.5, 101)
     axes = panels("A good action: A = 1", "A bad action: A = -1", height=2.5)
@@ -123,6 +140,9 @@ def clipped_objective() -> None:
     axes[0].legend(fontsize=9)
 
 
+@drawing(
+    "dqn", "The network plays, a buffer stores the steps, and a frozen copy gives the targets."
+)
 def dqn() -> None:
     ax = board(6.6, 1.9)
     env = box(ax, 0.8, 1.55, "Environment", GREEN)
@@ -139,6 +159,9 @@ def dqn() -> None:
     label(ax, 5.15, 0.8, "target $y$")
 
 
+@drawing(
+    "ddpg", "The policy's action goes into the critic, and the gradient flows back through both."
+)
 def ddpg() -> None:
     ax = board(7.4, 2.1)
     state = box(ax, 0.4, 1.05, "$s$", GREEN, "circle")
@@ -151,17 +174,3 @@ def ddpg() -> None:
     for start, end in pairwise([value, critic, action, policy]):
         arrow(ax, start, end, -0.6, color="C3")
     label(ax, 4.2, 0.25, "the gradient passes through the critic, to the policy", color="C3")
-
-
-DIAGRAMS = {
-    "one step": one_step,
-    "batcher": batcher,
-    "reward to go": reward_to_go,
-    "n-step return": n_step_return,
-    "two endings": two_endings,
-    "unrolled": unrolled,
-    "gae weights": gae_weights,
-    "clipped objective": clipped_objective,
-    "dqn": dqn,
-    "ddpg": ddpg,
-}

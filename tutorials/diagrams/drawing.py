@@ -1,5 +1,6 @@
-"""Draws boxes and arrows on a figure whose coordinates are inches."""
+"""The table of diagrams, and boxes and arrows on a figure whose coordinates are inches."""
 
+from collections.abc import Callable
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -7,6 +8,18 @@ from matplotlib.axes import Axes
 from matplotlib.text import Text
 
 BLUE, ORANGE, GREEN, GREY = "#dbe9f6", "#fde5cc", "#dcf0d8", "#e8e8e8"
+Draw = Callable[[], None]
+DIAGRAMS: dict[str, tuple[Draw, str]] = {}
+
+
+def drawing(name: str, alt: str) -> Callable[[Draw], Draw]:
+    """Register a function that draws a diagram. `alt` says what the diagram shows."""
+
+    def register(draw: Draw) -> Draw:
+        DIAGRAMS[name] = draw, alt
+        return draw
+
+    return register
 
 
 def board(width: float, height: float) -> Axes:

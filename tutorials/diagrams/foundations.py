@@ -1,8 +1,12 @@
-"""The diagrams of lessons A to C."""
+"""The diagrams of lessons A to D."""
 
-from .drawing import BLUE, GREEN, GREY, ORANGE, arrow, board, box, label
+from .drawing import BLUE, GREEN, GREY, ORANGE, arrow, board, box, drawing, label
 
 
+@drawing(
+    "agent and environment",
+    "The agent sends an action. The environment answers with an observation and a reward.",
+)
 def agent_and_environment() -> None:
     ax = board(6.4, 2.3)
     agent = box(ax, 1.1, 1.15, "Agent\npolicy(observation)")
@@ -13,6 +17,10 @@ def agent_and_environment() -> None:
     label(ax, 3.2, 0.2, "observation, reward, terminated, truncated")
 
 
+@drawing(
+    "bellman backup",
+    "A tree in which a state branches into actions, and each action into next states.",
+)
 def bellman_backup() -> None:
     ax = board(7.4, 2.9)
     state = box(ax, 2.2, 2.5, "$s$", BLUE, "circle")
@@ -30,6 +38,7 @@ def bellman_backup() -> None:
         label(ax, 5.0, y, text, ha="left", color="0.3")
 
 
+@drawing("random walk", "Seven states in a row. The walk starts at 3, and the step into 6 pays 1.")
 def random_walk() -> None:
     ax = board(6.6, 1.4)
     cells = [
@@ -44,6 +53,9 @@ def random_walk() -> None:
         label(ax, x, 0.2, text, color="0.3")
 
 
+@drawing(
+    "two targets", "Monte Carlo adds up all rewards. TD takes one, and an estimate for the rest."
+)
 def two_targets() -> None:
     ax = board(7.4, 2.1)
     for y, name, n_seen in [(1.6, "Monte Carlo", 4), (0.6, "Temporal\ndifference", 1)]:
@@ -61,9 +73,15 @@ def two_targets() -> None:
     label(ax, 3.35, 0.6, "the estimate $V(s_1)$ stands in for all the rest", ha="left")
 
 
-DIAGRAMS = {
-    "agent and environment": agent_and_environment,
-    "bellman backup": bellman_backup,
-    "random walk": random_walk,
-    "two targets": two_targets,
-}
+@drawing("two states", "State A leads to B. In B the agent stays, or quits and ends the episode.")
+def two_states() -> None:
+    ax = board(6.4, 1.9)
+    a, b = box(ax, 0.8, 0.8, "A", BLUE, "circle"), box(ax, 3.2, 0.8, "B", BLUE, "circle")
+    arrow(ax, a, b)
+    arrow(ax, b, box(ax, 5.6, 0.8, "end", GREY, "square"), linestyle="--")
+    loop = {"arrowstyle": "-|>", "color": "0.25", "connectionstyle": "arc3,rad=2.2"}
+    ax.annotate("", (3.05, 0.95), (3.35, 0.95), arrowprops=loop)
+    for x, y, text in [(2.0, 0.97, "go"), (3.2, 1.5, "stay"), (4.4, 0.97, "quit")]:
+        label(ax, x, y, text)
+    label(ax, 0.8, 0.3, "feature 1, so $V = w$", color="0.3")
+    label(ax, 3.2, 0.3, "feature 2, so $V = 2w$", color="0.3")

@@ -5,11 +5,14 @@ from itertools import pairwise
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
-from .drawing import BLUE, GREEN, GREY, ORANGE, arrow, board, box, label
+from .drawing import BLUE, GREEN, GREY, ORANGE, arrow, board, box, drawing, label
 
 _CELL = 0.24  # the side of a pixel, in inches
 
 
+@drawing(
+    "reparameterisation", "Noise enters as a separate input, so the gradient reaches the policy."
+)
 def reparameterisation() -> None:
     """The path from a frame to its Q-value, with the noise entering as a separate input."""
     ax = board(8.4, 2.3)
@@ -28,6 +31,7 @@ def reparameterisation() -> None:
     label(ax, 4.7, 0.25, "the gradient goes back, and treats the noise as a constant", color="C3")
 
 
+@drawing("convolution", "A filter over two images responds only where the ball has moved right.")
 def convolution() -> None:
     """A filter that detects "moved right", applied to two images, and its feature map."""
     ax = board(8.4, 3.3)
@@ -72,6 +76,3 @@ def _pixels(
 def _outline(ax: Axes, x: float, y: float, size: int) -> None:
     side = size * _CELL
     ax.add_patch(Rectangle((x, y - side), side, side, fill=False, edgecolor="C3", linewidth=2))
-
-
-DIAGRAMS = {"reparameterisation": reparameterisation, "convolution": convolution}

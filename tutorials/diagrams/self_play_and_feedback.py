@@ -1,12 +1,14 @@
 """The diagrams of lessons 14 and 15."""
 
-from collections.abc import Callable
-
 from matplotlib.patches import Circle
 
-from .drawing import GREEN, GREY, ORANGE, arrow, board, box, label
+from .drawing import GREEN, GREY, ORANGE, arrow, board, box, drawing, label
 
 
+@drawing(
+    "rock_paper_scissors",
+    "Rock wins 2 from scissors, scissors 1 from paper, and paper 1 from rock.",
+)
 def rock_paper_scissors() -> None:
     ax = board(5.0, 2.0)
     rock, paper = box(ax, 1.0, 0.4, "rock"), box(ax, 4.0, 0.4, "paper")
@@ -19,6 +21,7 @@ def rock_paper_scissors() -> None:
     label(ax, 2.5, 0.22, "wins 1 from")
 
 
+@drawing("tangent_step", "A step at a right angle to the radius ends further from the equilibrium.")
 def tangent_step() -> None:
     ax = board(5.0, 2.3)
     centre, before, after = (1.7, 1.1), (2.7, 1.1), (2.7, 2.0)
@@ -36,6 +39,9 @@ def tangent_step() -> None:
     label(ax, 2.82, 2.0, "the next policy, further out", ha="left")
 
 
+@drawing(
+    "dagger", "A loop: the learner drives, the expert labels, and the learner fits all labels."
+)
 def dagger() -> None:
     ax = board(8.0, 2.0)
     drives = box(ax, 1.0, 1.45, "the learner\ndrives")
@@ -49,6 +55,10 @@ def dagger() -> None:
     label(ax, 2.0, 0.75, "new weights")
 
 
+@drawing(
+    "preferences",
+    "A loop: the policy drives, the passenger compares, and a reward model is fitted.",
+)
 def preferences() -> None:
     ax = board(8.0, 2.0)
     policy = box(ax, 1.0, 1.45, "the policy\ndrives")
@@ -60,11 +70,3 @@ def preferences() -> None:
     label(ax, 2.35, 1.62, "pairs of segments")
     label(ax, 5.6, 1.62, "new answers")
     label(ax, 1.5, 0.7, "rewards for REINFORCE")
-
-
-DIAGRAMS: dict[str, Callable[[], None]] = {
-    "rock_paper_scissors": rock_paper_scissors,
-    "tangent_step": tangent_step,
-    "dagger": dagger,
-    "preferences": preferences,
-}

@@ -30,7 +30,8 @@ def course(custom_exercises: Sequence[str] = ()) -> list[Lesson]:
         names = dict(checked_names(notebook))
         answers = {e: names[e] for e in EXERCISES if e in names and e.startswith(f"{number}.")}
         title = notebook.text.partition("\n")[0].strip("# ")
-        found[_normalize_number(number)] = Lesson(number, path.stem, title, answers)
+        if answers:  # the introduction has no exercise
+            found[_normalize_number(number)] = Lesson(number, path.stem, title, answers)
     for exercise in custom_exercises:
         number, _, name = exercise.partition(".")
         custom = Lesson(number, number, number, {}, is_custom=True)

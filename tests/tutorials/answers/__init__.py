@@ -3,7 +3,19 @@
 A wrong answer is paired with words that the check's message must contain.
 """
 
-from . import core, foundations, people, pixels, sac, self_play  # noqa: F401
+from . import (  # noqa: F401
+    bugs,
+    core,
+    foundations,
+    function_approximation,
+    language_models,
+    offline,
+    people,
+    pixels,
+    planning,
+    sac,
+    self_play,
+)
 from .making import RIGHT, WRONG
 
 __all__ = ["RIGHT", "WRONG"]

@@ -257,5 +257,5 @@ def dqn(make_env, total_steps, gamma, seed, bug=None, share=1):
         optimizer.step()
         with torch.no_grad():
             for old, latest in zip(slow.parameters(), q.parameters(), strict=True):
-                old.lerp_(latest, 0 if bug == "never renewed" else 0.1)
+                old.lerp_(latest, 0 if bug == "never updated" else 0.1)
     return q

@@ -749,16 +749,16 @@ also_right(
 
 
 @variants
-def targeting(reward, discount, chooser, judge, legal, choose=legal_argmax, value=torch.detach):
-    return reward + discount * value(judge)[range(len(judge)), choose(chooser, legal)]
+def targeting(reward, discount, online, frozen, legal, choose=legal_argmax, value=torch.detach):
+    return reward + discount * value(frozen)[range(len(frozen)), choose(online, legal)]
 
 
 exercise(
     "09.q_target",
     targeting(),
-    (lambda r, d, chooser, judge, legal: targeting()(r, d, judge, judge, legal), "plain maximum"),
-    (lambda r, d, chooser, judge, ok: targeting()(r, d, chooser, chooser, ok), "also judges"),
-    (lambda r, d, chooser, judge, legal: targeting()(r, d, judge, chooser, legal), "swapped"),
+    (lambda r, d, online, frozen, legal: targeting()(r, d, frozen, frozen, legal), "plain maximum"),
+    (lambda r, d, online, frozen, ok: targeting()(r, d, online, online, ok), "evaluates too"),
+    (lambda r, d, online, frozen, legal: targeting()(r, d, frozen, online, legal), "swapped"),
     (targeting(choose=lambda q, legal: q.argmax(1)), "includes illegal actions"),
     (targeting(choose=lambda q, legal: (q * legal).argmax(1)), "Multiplying by the mask"),
     (lambda reward, discount, *rest: targeting()(reward, 1, *rest), "discount is missing"),

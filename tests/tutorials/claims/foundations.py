@@ -1,4 +1,4 @@
-"""Lessons A to C."""
+"""Lessons A to D."""
 
 from math import inf
 
@@ -79,5 +79,27 @@ CLAIMS = {
             10,
             inf,
         ),
+    ],
+    "D": [
+        (
+            "less than half the table's error",
+            "max(errors['10 groups'][99], errors['10 bumps'][99]) / errors['table'][99]",
+            0,
+            0.5,
+        ),
+        (
+            "the table overtakes the groups",
+            "(errors['table'] / errors['10 groups'])[-300:].mean()",
+            0,
+            0.6,
+        ),
+        (
+            "The bumps fit the true values better",
+            "(errors['10 bumps'] / errors['10 groups'])[-300:].mean()",
+            0,
+            0.6,
+        ),
+        ("into the hundreds or thousands", "values['all three'][-1]", 100, 100_000),
+        ("falls to the true value", "max(abs(v[-1]) for v in list(values.values())[1:])", 0, 0.01),
     ],
 }

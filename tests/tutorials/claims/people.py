@@ -39,7 +39,7 @@ CLAIMS = {
         ),
         ("almost only slow rides", "(first_rides < 1.4).float().mean()", 0.95, 1),
         ("finds the flaw, and races", f"50 * runs{EARLY}[1][-1, :, -1].mean()", 110, inf),
-        ("rises and stays high", f"believed{EARLY}[-5:].mean() / believed{EARLY}.max()", 0.95, 1),
+        ("rises and stays high", f"predicted{EARLY}[-5:].mean() / predicted{EARLY}.max()", 0.95, 1),
         ("The true return rises at first", f"true{EARLY}.max() - true{EARLY}[0]", 5, inf),
         ("falls by more than 5", f"true{EARLY}.max() - true{EARLY}[-5:].mean()", 5, inf),
     ],

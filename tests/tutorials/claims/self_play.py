@@ -5,13 +5,13 @@ from math import inf
 # The angle around the equilibrium, in turns. Rock, paper, scissors is anticlockwise.
 TURNS = (
     "(lambda z: (z[1:] / z[:-1]).angle().sum() / (2 * torch.pi))"
-    "(torch.view_as_complex((selves - NASH) @ CORNERS))"
+    "(torch.view_as_complex((selves - NASH) @ torch.tensor([[0, 0], [1, 0], [0.5, 0.866]])))"
 )
 LATEST, POOL = "['the latest self']", "['the whole pool']"
 
 CLAIMS = {
     "14": [
-        ("every move earn 0 against it", "(PAYOFF @ NASH).abs().max()", 0, 1e-6),
+        ("every move to earn 0 against it", "(PAYOFF @ NASH).abs().max()", 0, 1e-6),
         ("The policy circles the equilibrium", TURNS, 1.5, inf),
         (
             "The circles grow",
@@ -25,7 +25,7 @@ CLAIMS = {
             0.1,
             inf,
         ),
-        ("beats some of its ancestors", "last_earns.max()", 0.1, inf),
+        ("beats some of its earlier versions", "last_earns.max()", 0.1, inf),
         ("loses to others", "last_earns.min()", -inf, -0.1),
         ("jump from corner to corner", f"pools{LATEST}[5:].amax(1).mean()", 0.9, 1),
         (

@@ -1,11 +1,11 @@
-"""The three assignments. Each is one function that trains an agent, and is checked in stages."""
+"""The four assignments. Each is one function that trains an agent, and is checked in stages."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from ..assertions import Answer
-from . import gradients, stages
+from . import gradients, ppo_update, stages
 from .answer_outputs import read_actor_critic, read_q_network, read_table
 from .training_runs import SEEDS, Assignment, Task, score
 
@@ -54,8 +54,23 @@ ASSIGNMENTS = {
             seconds=300,
             n_episodes=30,
             pass_mark=100,
-            advice="Make a few thousand updates, renew the target network a hundred times or "
+            advice="Make a few thousand updates, update the target network a hundred times or "
             "more, and let epsilon and the learning rate shrink.",
+        ),
+    ),
+    "H4": Assignment(
+        read_actor_critic,
+        probe_steps=20_000,
+        probe_seconds=120,
+        task=Task(
+            "LunarLander-v3",
+            gamma=0.995,
+            steps=300_000,
+            seconds=600,
+            n_episodes=20,
+            pass_mark=150,
+            advice="Normalise the advantages, learn from each rollout for eight epochs or so, and "
+            "help the critic to reach values in the hundreds.",
         ),
     ),
 }
@@ -109,6 +124,11 @@ _STAGES: dict[str, dict[str, list[Test]]] = {
         "chance": [stages.chance, gradients.target_network],
         "off_policy": [stages.off_policy, gradients.experience_replay],
     },
+    "H4": {
+        "discount": [_with_retry(stages.discount)],
+        "truncation": [_with_retry(stages.truncation)],
+        "action": [_with_retry(stages.action_choice)],
+    },
 }
 
 
@@ -121,6 +141,8 @@ CHECKS: dict[str, Callable[[Answer], None]] = {}
 TIME_LIMITS: dict[str, float] = {}  # the CPU seconds that a grader must allow for an exercise
 for _number, _assignment in ASSIGNMENTS.items():
     _runs = 2 * (1 + SECOND_RUN_FACTOR) if _assignment.has_actor else 2  # at most, in any stage
+    if _number == "H4":
+        CHECKS["H4.update"] = ppo_update.improve_actor
     for _name, _tests in _STAGES[_number].items():
         CHECKS[f"{_number}.{_name}"] = partial(_stage, _tests, _assignment)
         TIME_LIMITS[f"{_number}.{_name}"] = _runs * _assignment.probe_seconds + _MARGIN_SECONDS

@@ -149,7 +149,7 @@ def target_network(assignment: Assignment, answer: Answer) -> None:
         raise CheckFailed(
             "There is no target network: the targets come from the network that is being trained. "
             "`target = q` only gives that one a second name. Make a `copy.deepcopy(q)`, take the "
-            "next frame's value from the copy, and renew it now and then."
+            "next frame's value from the copy, and update it now and then."
         )
 
 

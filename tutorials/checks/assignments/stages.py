@@ -109,7 +109,7 @@ def discount(assignment: Assignment, answer: Answer) -> None:
     values = assignment.probe(answer, probes.DISCOUNT).values
     stuck = "The reward is not passed back to earlier states. Add the next state's value."
     if assignment.has_target_network:
-        stuck += " Is the target network ever renewed?"
+        stuck += " Is the target network ever updated?"
     if not assignment.has_actor:
         stuck += " That value is a `max`, not an `argmax`."
     _expect(
@@ -174,7 +174,7 @@ def truncation(assignment: Assignment, answer: Answer) -> None:
     values = assignment.probe(answer, probes.TRUNCATION).values
     slow = f"State 1 builds on its own value, which takes many rounds. {_NOT_CONVERGED}"
     if assignment.has_target_network:
-        slow += " Renew the target network ten times or more."
+        slow += " Update the target network ten times or more."
     _expect(
         values,
         [-1, 2, -1.5, 1],
