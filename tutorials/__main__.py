@@ -44,6 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print("\nA kept file differs from the course's. For a fresh one, rename it and run again.")
     if options.exercises and (solved := _solved(folder, outcomes)):
         print(f"\nThese kept files show the solutions: {', '.join(solved)}")
+    if not options.exercises:
+        print("\nThe assignments are unsolved. A teacher gets their solutions with `make term`.")
     print(f'\nTo begin: jupyter lab "{folder}"')
 
 

@@ -16,7 +16,10 @@ _BLANK = 'raise NotImplementedError("Replace this line with your answer.")\n'
 
 
 def lessons() -> list[Path]:
-    """The notebooks in the order of the course, with the assignments last."""
+    """The notebooks in the order of the course, with the assignments last.
+
+    The assignments have no solutions here. Those are in the repository's `teacher/` folder.
+    """
     patterns = [
         "intro_*.ipynb",
         "foundations/[A-Z]_*.ipynb",
@@ -43,13 +46,13 @@ def copy_course(
     for lesson in lessons():
         name, notebook = lesson.relative_to(COURSE), json.loads(lesson.read_bytes())
         if exercises:
-            notebook["cells"] = [_unsolved(cell) for cell in notebook["cells"]]
+            notebook["cells"] = [unsolved(cell) for cell in notebook["cells"]]
         if install:
             cell = {"cell_type": "code", "id": "install", "metadata": {}, "source": install.code}
-            notebook["cells"].insert(0, _unsolved(cell))
+            notebook["cells"].insert(0, unsolved(cell))
             if install.wheel:
                 files[name.with_name(install.wheel.name)] = install.wheel.read_bytes()
-        files[name] = (json.dumps(notebook, indent=1, ensure_ascii=False) + "\n").encode()
+        files[name] = as_bytes(notebook)
     return {name.as_posix(): _write_new(folder / name, content) for name, content in files.items()}
 
 
@@ -72,7 +75,13 @@ def without_solutions(source: str) -> str:
     return "".join(kept).rstrip("\n")
 
 
-def _unsolved(cell: dict[str, Any]) -> dict[str, Any]:
+def as_bytes(notebook: dict[str, Any]) -> bytes:
+    """A notebook's file, laid out as Jupyter saves it."""
+    return (json.dumps(notebook, indent=1, ensure_ascii=False) + "\n").encode()
+
+
+def unsolved(cell: dict[str, Any]) -> dict[str, Any]:
+    """A cell as a student gets it, without its solution, answer or outputs."""
     source = "".join(cell["source"])
     if cell["cell_type"] == "code":
         lines = without_solutions(source).splitlines(keepends=True)

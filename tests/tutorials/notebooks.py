@@ -9,11 +9,17 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
+from teacher.notebooks import solved
+
 ROOT = Path(__file__).parents[2]
 
 
 def read(path: Path) -> nbformat.NotebookNode:
     return nbformat.read(path, as_version=4)
+
+
+def read_solved(lesson: Path) -> nbformat.NotebookNode:
+    return read(solved(lesson))
 
 
 def code_cells(notebook: nbformat.NotebookNode) -> list[nbformat.NotebookNode]:

@@ -9,6 +9,7 @@ import nbformat
 
 from batchers.tutorials import handout
 from batchers.tutorials.handout import number_of
+from teacher.notebooks import published, solved
 
 from .marks import marked
 from .notebooks import kernel, read, run_all
@@ -20,14 +21,16 @@ METADATA = {
 
 
 def refresh(lesson: Path) -> None:
-    notebook = read(lesson)
+    notebook = read(solved(lesson))
     with (
         tempfile.TemporaryDirectory() as folder,
         kernel(notebook, Path(folder), coalesce_streams=True) as client,
     ):
         run_all(client)
     notebook.metadata = nbformat.from_dict(METADATA)
-    nbformat.write(marked(notebook), lesson)
+    nbformat.write(marked(notebook), solved(lesson))
+    if solved(lesson) != lesson:
+        lesson.write_bytes(published(solved(lesson)))
 
 
 def main() -> None:

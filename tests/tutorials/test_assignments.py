@@ -155,11 +155,17 @@ def test_no_constant_passes_a_probe(name):
             check(name, constant(name[:2], value))
 
 
-@pytest.mark.parametrize("number", ASSIGNMENTS)
+@pytest.mark.parametrize("number", ["H1", "H2", "H3"])
 def test_only_a_network_is_reminded_of_its_old_gradients(number):
     with pytest.raises(CheckFailed) as failure:
-        check(f"{number}.discount", constant(number, 5.0))
+        check(f"{number}.reward", constant(number, 5.0))
     assert ("zero_grad" in str(failure.value)) == (number != "H1")
+
+
+def test_a_critic_in_other_units_is_named():
+    critic = torch.tensor([0.072, 0.12, 0.2])
+    with pytest.raises(CheckFailed, match="too small by the same factor"):
+        check("H4.discount", returning((lambda x: x[:, :2], lambda frames: frames @ critic)))
 
 
 def test_a_policy_that_was_not_learned_there_gets_no_score(capsys):

@@ -10,14 +10,14 @@ from batchers.tutorials.checks.assignments import TIME_LIMITS
 from batchers.tutorials.handout import lessons, without_solutions
 
 from .answers import RIGHT, WRONG
-from .notebooks import code_cells, read
+from .notebooks import code_cells, read_solved
 
 CHECK = re.compile(r'^check\("(.+?)"', re.MULTILINE)
 
 
 def exercises(lesson):
     """For each check: the lesson's first cell, which has the imports, the answer's, and its own."""
-    sources = [cell.source for cell in code_cells(read(lesson))]
+    sources = [cell.source for cell in code_cells(read_solved(lesson))]
     for source in sources:
         if "### BEGIN SOLUTION" in source:
             answer = source

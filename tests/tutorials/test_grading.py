@@ -21,12 +21,13 @@ from batchers.tutorials.grade.dependencies import attempts
 from batchers.tutorials.grade.notebook import read_notebook
 from batchers.tutorials.grade.statements import split_cells
 from batchers.tutorials.handout import copy_course, lessons, number_of
+from teacher import notebooks
 from tests.helpers import posix
 
 from .notebooks import ROOT
 
 COURSE = course()
-LESSONS = {number_of(path): path for path in lessons()}
+LESSONS = {number_of(path): notebooks.solved(path) for path in lessons()}
 FORMULA = "torch.arange(n) < lengths[:, None]"
 
 
@@ -284,7 +285,7 @@ def test_an_interrupted_command_leaves_no_process_and_no_results(tmp_path, endin
     assert not list(out.iterdir())
 
 
-@pytest.mark.parametrize("path", lessons(), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", list(LESSONS.values())[1:], ids=lambda path: path.stem)
 def test_a_lesson_is_recognised_and_its_answers_need_no_experiment(path):
     solved = read_notebook(path.read_bytes())
     (lesson,) = lessons_in(solved, COURSE, [])

@@ -20,7 +20,7 @@ from batchers.tutorials.handout import (
 )
 
 from .claims import CLAIMS
-from .notebooks import ROOT, code_cells, read
+from .notebooks import ROOT, code_cells, read, read_solved
 
 NAMES = [lesson.relative_to(COURSE) for lesson in lessons()]
 SOLUTION = re.compile(r"### BEGIN SOLUTION\n(.*?) *### END SOLUTION", re.DOTALL)
@@ -114,7 +114,7 @@ def test_a_file_in_place_of_the_folder_is_explained(tmp_path, capsys):
 
 @pytest.mark.parametrize("lesson", lessons()[1:], ids=lambda path: path.stem)  # but the intro
 def test_a_handout_has_blanks_and_no_solution_or_output(handouts, lesson):
-    handout, solved = handouts[lesson], read(lesson)
+    handout, solved = handouts[lesson], read_solved(lesson)
     nbformat.validate(handout)
     solutions = SOLUTION.findall("\n".join(cell.source for cell in solved.cells))
     text = "\n".join(cell.source for cell in code_cells(handout))

@@ -9,6 +9,7 @@ import nbformat
 import pytest
 
 from batchers.tutorials.handout import COURSE, lessons
+from teacher.notebooks import solved
 
 from .notebooks import ROOT, read
 
@@ -20,11 +21,11 @@ assert make_mask(torch.tensor([700]), 701).sum() == 700
 ### END HIDDEN TESTS"""
 
 
-@pytest.mark.parametrize("lesson", lessons(), ids=lambda path: path.stem)
+@pytest.mark.parametrize("lesson", lessons()[1:], ids=lambda path: path.stem)  # but the intro
 def test_nbgrader_accepts_the_metadata(lesson):
     from nbgrader.nbgraderformat import read as read_and_validate
 
-    with lesson.open(encoding="utf-8") as file:
+    with solved(lesson).open(encoding="utf-8") as file:
         marks = [cell.metadata.get("nbgrader") for cell in read_and_validate(file, 4).cells]
     assert "try-it" in [mark.grade_id for mark in marks if mark]
 

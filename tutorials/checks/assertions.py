@@ -16,11 +16,11 @@ NO_MASK = "The mask is missing: the padding counts as if it were real steps."
 PADDED_COUNT = "You divide by the number of all cells, padding included. Count only real steps."
 SUMMED = "This is a sum, which grows with the batch. Take the mean over the real steps."
 TRUNCATION_AS_TERMINATION = (
-    "The bootstrap is cut at a time limit. The episode could have gone on, so the value of its "
-    "next frame still counts: only a termination drops it."
+    "In your code, the bootstrap is cut at a time limit. The episode could have gone on, so the "
+    "next state's value still counts: only a termination drops it."
 )
 BOOTSTRAP_AFTER_TERMINATION = (
-    "The bootstrap goes on after a termination, where there is no future to value."
+    "In your code, the bootstrap goes on after a termination, where there is no future to value."
 )
 ZERO_AS_PADDING = "A real step can hold a 0, and is taken for padding here. Only the mask can tell."
 ZERO_REWARD_AS_PADDING = (

@@ -103,7 +103,7 @@ def p_value(answer: Answer) -> None:
         0.3,
         [
             (0.1, "This looks in one direction only, or leaves out the ties. Both count."),
-            (1, "The observed difference needs its absolute value too."),
+            (1, "The observed difference needs its absolute value, as the shuffled ones do."),
             (0.2, "The shuffles' differences need their absolute value too."),
             (0.7, "This is the share of smaller differences. Count those as large, or larger."),
             (0.9, "This is the share of smaller differences. Count those as large, or larger."),

@@ -16,6 +16,7 @@ from .numpy_assertions import (
     Case,
 )
 
+RECOMPUTED = "The error is computed again for each weight. Compute it once, before changing any."
 NO_FEATURES = "Every weight changes by the same amount. Multiply each change by its own feature."
 
 
@@ -55,6 +56,8 @@ def gradient_step(answer: Answer) -> None:
             ([2.5, -0.5, 4.5], NO_FEATURES),
             ([-2, -2.75, 4.5], WRONG_DIRECTION),
             ([3, -1.5, 2], TARGET_AS_ERROR),
+            ([4, -2, 3], RECOMPUTED),
+            (w, "`w` has not changed. Change it in place, with `w += ...`."),
             ([13, 1, -3], "The step size is missing."),
             ([2, -1.375, 1.25], "`x * w` is an array. The value is its sum, `x @ w`."),
             ([2.5, -5, 7.5], "Each change is multiplied by its weight. Use its feature."),
@@ -83,6 +86,11 @@ def semi_gradient_td(answer: Answer) -> None:
             ([2.5, -0.5], NO_FEATURES),
             ([2.5, -3.5], "The weights move along the next state's features. Use this state's."),
             ([4.75, 0.25], "This is the full gradient. Treat the target as a fixed number."),
+            ([5.5, -7.25], RECOMPUTED),
+            (
+                [1.75, -1.75],
+                "The next state's value is `X[step.next_state] @ w`, and no single weight.",
+            ),
             ([-3.5, -3.5], WRONG_DIRECTION),
         ],
     )

@@ -42,7 +42,7 @@ class Case:
     def expect_argument(self, name: str, right: Any, mistakes: Mistakes = ()) -> None:
         """Fail unless the argument `name` has become `right`."""
         unchanged = f"`{name}` has not changed. Write into it, in place, even after a reward of 0."
-        matching = [(self._before[name], unchanged), *mistakes]
+        matching = [*mistakes, (self._before[name], unchanged)]
         compare(self._after[name], right, matching, f"{self}\n{name} becomes")
 
     def argument_equals(self, name: str, values: Any) -> bool:

@@ -45,7 +45,7 @@ def course() -> None:
         (
             "Policy gradients\n00 to 08",
             "REINFORCE, A2C,\nmemory, PPO",
-            "H2, F, H4: A2C,\nbugs, PPO",
+            "H2: A2C, H4: PPO\nF: finding bugs",
         ),
         ("Replay\n09 and 10", "DQN, DDPG", "H3: DQN"),
         ("Going further\n11 to 14", "experiments, SAC,\npixels, games", "your project"),

@@ -11,6 +11,7 @@ from .registry import Data, figure
 _POLE = {"xlabel": "angle of the pole (radians)", "ylabel": "angular velocity (radians/s)"}
 
 
+@figure("F.fixed", "The right answers are learned: action 1 at the fork, and all four true values.")
 @figure("F.curves", "The probability of the right action, and the four values against the truth.")
 def symptoms(*histories: Data) -> None:
     left, right = panels("The actor", "The critic (dashes are the best policy's true values)")

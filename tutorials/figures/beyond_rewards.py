@@ -64,7 +64,7 @@ def pools(members: Data, mixtures: Data, equilibrium: Data, newest: Data, mixed:
 
 @animation("15.drives", "Many cloned drivers drift off the road. DAgger's stay in the middle.", 120)
 def drives(offsets: Data) -> Iterator[None]:
-    lines = []
+    lines: list[Data] = []
     for i, ax in enumerate(panels(*offsets, height=2.4)):
         paths = np.asarray(list(offsets.values())[i].flatten(0, -2))
         ax.axhspan(-1, 1, color="0.92")
@@ -181,7 +181,10 @@ def game(boards: Data, visits: Data) -> Iterator[None]:
 
 @figure("18.data", "Some episodes of the data set: short, aimless walks that avoid the cliff.")
 def data(paths: Data) -> None:
-    plot_grid(panels("Eight episodes of the data set", height=2.3)[0], CLIFF, paths=paths)
+    (ax,) = panels("Eight episodes of the data set, each starting at its dot", height=2.3)
+    plot_grid(ax, CLIFF, paths=paths)
+    for i, line in enumerate(ax.lines[-len(paths) :]):
+        line.set(color=f"C{i}", linewidth=1.5, marker="o", markevery=[0])
 
 
 @figure("18.values", "Q-learning's estimate stays far above the best possible. IQL's is near it.")

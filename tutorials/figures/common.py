@@ -41,7 +41,7 @@ def walks(layout: Sequence[str], paths: Mapping[str, Data]) -> Iterator[None]:
             row, column = divmod(int(path[step]), width)
             dot.set_data([column], [row])
             assert dot.axes is not None
-            dot.axes.set_title(f"{title}: step {step}", fontsize=11)  # type: ignore[union-attr]
+            dot.axes.set_title(f"{title}: step {step}", fontsize=11)  # type: ignore[attr-defined]
         yield
 
 

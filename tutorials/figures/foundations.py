@@ -142,6 +142,7 @@ def generalisation(truth: Data, early: Data, errors: Data) -> None:
     left.set(xlabel="state", ylabel="value")
     left.legend()
     plot_lines(right, errors, 1 + np.arange(len(next(iter(errors.values())))))
+    right.lines[0].set_zorder(3)  # the table's error ends lowest, and must not be hidden
     right.set(xlabel="episodes", ylabel="root mean squared error", xscale="log", ylim=(0, None))
 
 

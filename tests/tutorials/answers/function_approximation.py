@@ -29,9 +29,15 @@ def stepping(w, x, target, alpha, value=np.dot, along=lambda w, x: x):
     w[:] = w + alpha * (target - value(w, x)) * along(w, x)
 
 
+def one_by_one(w, x, target, alpha):
+    for i in range(len(w)):
+        w[i] += alpha * (target - w @ x) * x[i]
+
+
 exercise(
     "D.gradient_step",
     stepping(),
+    (one_by_one, "Compute it once"),
     (lambda w, *given: stepping()(w.copy(), *given), "in place"),
     (stepping(along=lambda w, x: 1), "same amount"),
     (stepping(along=lambda w, x: -x), "moves away"),
@@ -65,6 +71,11 @@ def td(
 exercise(
     "D.semi_gradient_td",
     td(),
+    (lambda w, X, s, alpha, gamma: one_by_one(w, X[0], s.reward + gamma * X[1] @ w, alpha), "once"),
+    (
+        lambda w, X, s, alpha, gamma: stepping()(w, X[0], s.reward + gamma * w[1], alpha),
+        "no single",
+    ),
     (td(target=lambda r, gamma, later: r + later), "discount is missing"),
     (td(target=lambda r, gamma, later: r), "reward alone"),
     (td(target=lambda r, gamma, later: gamma * (r + later)), "discounted too"),

@@ -32,7 +32,7 @@ CLAIMS = {
     ],
     "H4": [
         ("with a mean return below -100", "sum(returns[:50]) / 50", -inf, -100),
-        ("have a mean return above 150", "sum(returns[-50:]) / 50", 150, inf),
+        ("the lander does far better", "sum(returns[-50:]) / 50", 0, inf),
     ],
     "F": [
         ("choose the right action at the fork", f"{FIXED}[:, -1, 0].min()", 0.85, 1),

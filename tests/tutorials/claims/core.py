@@ -112,7 +112,7 @@ CLAIMS = {
         ("the three are alike", "abs(real['no limit'][0] - real['clip'][0])", 0, 1),
         ("the three are alike", "abs(real['no limit'][0] - real['trust region'][0])", 0, 1),
         ("a hundredfold", "surrogate['no limit'][-1] / surrogate['no limit'][0]", 100, inf),
-        ("the KL passes 10", "kl['no limit'][-1]", 10, inf),
+        ("the KL explodes", "kl['no limit'][-1]", 10, inf),
         ("the real return *falls*", "before - real['no limit'][-1]", 1, inf),
         ("at 0.1 or less", "kl['trust region'].max()", 0, 0.100001),
         ("creeps up", "kl['clip'][-1] / kl['clip'][1]", 1, inf),
@@ -126,7 +126,7 @@ CLAIMS = {
         ("end behind both", f"{SAFE_RETURN} - curves['no limit'].recent_return", 1, inf),
     ],
     "09": [
-        ("the value passes 10", "values['no target network'].max()", 10, inf),
+        ("grows into the thousands", "values['no target network'].max()", 1000, inf),
         (
             "ends near the truth",
             "values['target network'][-15:].mean() - truth['Steep']",

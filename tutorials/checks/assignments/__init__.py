@@ -65,7 +65,7 @@ ASSIGNMENTS = {
         task=Task(
             "LunarLander-v3",
             gamma=0.995,
-            steps=300_000,
+            steps=200_000,
             seconds=600,
             n_episodes=20,
             pass_mark=150,

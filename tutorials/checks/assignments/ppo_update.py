@@ -12,8 +12,8 @@ _TOLERANCE = 0.015  # the last step before the clip takes effect may overshoot b
 
 def improve_actor(answer: Answer) -> None:
     # The policy starts at 0.5, and action 1 is better. The clip stops it at 0.5 (1 + epsilon).
-    good_and_bad = {"states": [0, 0], "actions": [1, 0], "advantages": [1, -1]}
-    (probability,), _ = _run(answer, **good_and_bad, n_epochs=100, batch_size=2)
+    good_and_bad = [0, 0], [1, 0], [1, -1]  # the states, actions and advantages
+    (probability,), _ = _run(answer, *good_and_bad, n_epochs=100, batch_size=2)
     mistakes = [
         (
             probability == 0.5,
@@ -31,12 +31,12 @@ def improve_actor(answer: Answer) -> None:
         ),
     ]
     _expect(probability, 0.6, mistakes, "The policy stops at the wrong place. Look at the ratio.")
-    (probability,), _ = _run(answer, **good_and_bad, n_epochs=100, batch_size=2, clip_range=0.1)
+    (probability,), _ = _run(answer, *good_and_bad, n_epochs=100, batch_size=2, clip_range=0.1)
     _expect(probability, 0.55, [], "With a clip range of 0.1, the policy must stop sooner.")
 
     # The first step overshoots to 0.731, and only the step with a negative advantage pulls back.
-    conflict = {"states": [0, 0], "actions": [1, 1], "advantages": [3, -1]}
-    (probability,), _ = _run(answer, **conflict, n_epochs=2, batch_size=2, lr=1.0)
+    conflict = [0, 0], [1, 1], [3, -1]
+    (probability,), _ = _run(answer, *conflict, n_epochs=2, batch_size=2, lr=1.0)
     mistakes = [
         (
             abs(probability - 0.731) < _TOLERANCE,

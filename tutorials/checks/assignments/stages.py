@@ -132,6 +132,11 @@ def discount(assignment: Assignment, answer: Answer) -> None:
             ),
             (values[1] < 0.65 and _near(values[2], 2), stuck),
             (
+                0.05 < values[2] < 1.7 and _near(2 * values / values[2], [0.72, 1.2, 2], 0.15),
+                "All values are too small by the same factor. If you scale the critic's output or "
+                "the rewards, return a function that gives values in the environment's units.",
+            ),
+            (
                 values[2] < 0.5,
                 "The last state is never learned about. After each step, go on from the state "
                 "that it returned.",
@@ -188,7 +193,9 @@ def truncation(assignment: Assignment, answer: Answer) -> None:
             (
                 values[1] < 0.75,
                 "The truncated step is left out, or its target reaches into the next episode. "
-                "Bootstrap from the observation that `step` returned, not from that of `reset`.",
+                "Bootstrap from the observation that `step` returned, not from that of `reset`."
+                + assignment.has_actor
+                * " If you normalise advantages, compute the targets first.",
             ),
         ],
         slow,
