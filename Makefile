@@ -8,7 +8,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 PINS = $$($(BIN)/python -m pip index versions torch 2>/dev/null | grep -qF '$(subst torch==,,$(TORCH))' && \
 	$(BIN)/python -c 'import sys; print("$(TORCH)", "-c constraints.txt" * (sys.version_info[:2] == (3, 11)))')
 
-.PHONY: demo course test test-compiled test-course test-cuda test-ray envs lint docs benchmark
+.PHONY: demo course term test test-compiled test-course test-browser test-cuda test-ray envs lint docs benchmark
 
 demo: $(VENV)/.with-core
 	$(BIN)/batchers train a2c CartPole-v1
@@ -16,6 +16,9 @@ demo: $(VENV)/.with-core
 course: $(VENV)/.with-course
 	$(BIN)/python -m batchers.tutorials course --exercises
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter lab course
+
+term: $(VENV)/.with-teacher
+	$(BIN)/python -m teacher term
 
 test: $(VENV)/.with-test
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n 2
@@ -25,6 +28,9 @@ test-compiled: $(VENV)/.with-test
 
 test-course: $(VENV)/.with-test
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n 2 -m course
+
+test-browser: $(VENV)/.with-test docs
+	$(BIN)/pytest -n 2 --dist loadfile -m browser tests/test_site.py tests/teacher
 
 test-cuda: $(VENV)/.with-test
 	$(BIN)/pytest -rs -m "not ray" tests/cuda tests/collection/test_devices.py
@@ -39,7 +45,7 @@ lint: $(VENV)/.with-lint
 	$(BIN)/ruff format --check .
 	@# mypy and import-linter get the source as it is installed, with agents/ and tutorials/ inside batchers/.
 	rm -rf build/typed && mkdir -p build/typed
-	cp -R batchers build/typed && cp -R agents tutorials build/typed/batchers
+	cp -R batchers teacher build/typed && cp -R agents tutorials build/typed/batchers
 	$(BIN)/mypy
 	cd build/typed && $(abspath $(BIN))/lint-imports --no-cache $(CURDIR)/pyproject.toml
 

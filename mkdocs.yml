@@ -11,7 +11,7 @@ validation:
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.footer, navigation.tabs]
+  features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs]
 
 hooks: [docs/lessons.py] # adds the course, and typesets its mathematics
 exclude_docs: "*.py\n__pycache__/"
@@ -43,55 +43,65 @@ plugins:
             show_source: false
 
 nav:
-  - First steps: index.md
-  - Collecting:
-      - agents.md
-      - batches.md
-      - batchers.md
-      - compiling.md
-      - vector-environments.md
-      - players.md
-      - sets.md
-      - backends.md
-      - speed.md
+  - Home: index.md
+  - Tutorial: first-steps.md
+  - How to:
+      - Train a ready-made algorithm:
+          - training.md
+          - own-parts.md
+          - recipes.md
+          - experiments.md
+          - learners.md
+      - Write your own loop:
+          - agents.md
+          - batchers.md
+          - losses.md
+          - off-policy.md
+          - compiling.md
+          - vector-environments.md
+          - backends.md
+      - Take on a harder task:
+          - players.md
+          - sets.md
+          - goals.md
+          - datasets.md
+          - language-models.md
+          - examples.md
+  - Explanations:
+      - episode-ends.md
       - faults.md
-  - Learning:
-      - losses.md
-      - off-policy.md
-      - datasets.md
-      - language-models.md
-      - examples.md
-  - Ready-made algorithms:
-      - training.md
-      - own-parts.md
-      - recipes.md
-      - goals.md
-      - experiments.md
-      - learners.md
-      - run-folder.md
-      - algorithms/index.md
-      - algorithms/reinforce.md
-      - algorithms/a2c.md
-      - algorithms/ppo.md
-      - algorithms/trpo.md
-      - algorithms/impala.md
-      - algorithms/dqn.md
-      - algorithms/ddpg.md
-      - algorithms/td3.md
-      - algorithms/sac.md
-      - algorithms/dpo.md
-      - algorithms/bc.md
-      - algorithms/iql.md
-  - The course:
+      - speed.md
+      - Algorithms:
+          - algorithms/index.md
+          - algorithms/scores.md
+          - algorithms/reinforce.md
+          - algorithms/a2c.md
+          - algorithms/ppo.md
+          - algorithms/trpo.md
+          - algorithms/impala.md
+          - algorithms/dqn.md
+          - algorithms/ddpg.md
+          - algorithms/td3.md
+          - algorithms/sac.md
+          - algorithms/dpo.md
+          - algorithms/bc.md
+          - algorithms/iql.md
+  - Course:
       - tutorials/README.md
       - tutorials/GLOSSARY.md
-  - For teachers:
+  - Teaching:
       - teaching.md
       - grading.md
   - Reference:
-      - migrating.md
+      - reference/batches.md
       - reference/batchers.md
       - reference/learning.md
       - reference/agents.md
       - reference/settings.md
-      - compatibility.md
+      - reference/run-folder.md
+      - reference/compiling.md
+      - reference/faults.md
+      - reference/benchmarks.md
+      - reference/grader.md
+      - reference/compatibility.md
+      - migrating.md

@@ -22,7 +22,7 @@ from .logs.logger import Logger
 from .logs.metrics_csv import read_runs
 from .worker.messages import WorkerError
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 __all__ = [
     "Agent",
     "DictTensor",

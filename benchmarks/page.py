@@ -1,4 +1,4 @@
-"""The tables and the chart of docs/speed.md, from stored turns: `python -m benchmarks.page`."""
+"""The manual's tables and charts of speed, from stored turns: `python -m benchmarks.page`."""
 
 import re
 from pathlib import Path
@@ -28,7 +28,7 @@ def main():
     blocks = tables(measured) | {"hardware": hardware(stored["machine"], measured)}
     if compared := list(comparisons(measured)):
         chart(compared).savefig(PAGE.with_suffix(".png"), dpi=110)
-        blocks["chart"] = "![The ratios of the table below](speed.png)"
+        blocks["chart"] = "![Our collecting speed over that of each peer, by workload](speed.png)"
 
     if runs := list(run_seconds(measured)):
         runs_chart(runs).savefig(PAGE.with_name("runs.png"), dpi=110)
@@ -36,8 +36,9 @@ def main():
     def fill(match):
         return f"<!-- {match[1]} -->\n{blocks.get(match[1], 'Not measured.')}\n<!-- end -->"
 
-    text = re.sub(r"(?s)<!-- (\w+) -->.*?<!-- end -->", fill, PAGE.read_text("utf-8"))
-    PAGE.write_text(text, "utf-8")
+    for page in (PAGE, PAGE.parent / "reference" / "benchmarks.md"):
+        text = re.sub(r"(?s)<!-- (\w+) -->.*?<!-- end -->", fill, page.read_text("utf-8"))
+        page.write_text(text, "utf-8")
 
 
 if __name__ == "__main__":

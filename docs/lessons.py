@@ -1,4 +1,4 @@
-"""MkDocs hooks that make a page of each stored lesson, with its solutions folded away.
+"""MkDocs hooks that make a page of each stored lesson, as a student sees it, with its downloads.
 
 Mathematics becomes MathML, which browsers typeset themselves, so a page needs no other host.
 """
@@ -11,9 +11,18 @@ import re
 from math_core import LatexToMathML
 from mkdocs.structure.files import File
 
-from batchers.tutorials.handout import ANSWER, COURSE, lessons, without_solutions
+from batchers.tutorials import CheckFailed, check
+from batchers.tutorials.handout import (
+    ANSWER,
+    COURSE,
+    as_bytes,
+    lessons,
+    unsolved,
+    without_solutions,
+)
 
 FORMULA = re.compile(r'<(span|div) class="arithmatex">(.*?)</\1>', re.DOTALL)
+CHECK = re.compile(r'check\("(.+?)"')
 
 
 def page_of(lesson):
@@ -21,41 +30,80 @@ def page_of(lesson):
 
 
 def on_config(config):
-    course = next(section["The course"] for section in config.nav if "The course" in section)
+    course = next(section["Course"] for section in config.nav if "Course" in section)
     course[1:1] = [page_of(lesson) for lesson in lessons()]  # between the index and the glossary
 
 
 def on_files(files, config):
     made = {f"tutorials/{n}": (COURSE / n).read_text("utf-8") for n in ("README.md", "GLOSSARY.md")}
     for lesson in lessons():
-        pictures, page = {}, page_of(lesson)
-        cells = json.loads(lesson.read_bytes())["cells"]
-        made[page] = "\n\n".join(part for c in cells for part in shown(c, lesson.stem, pictures))
-        made |= {f"{page.rpartition('/')[0]}/{name}": png for name, png in pictures.items()}
+        page, beside = lesson_page(json.loads(lesson.read_bytes()), lesson.stem)
+        folder = page_of(lesson).rpartition("/")[0]
+        made |= {page_of(lesson): page} | {f"{folder}/{n}": data for n, data in beside.items()}
     for name, content in made.items():
         files.append(File.generated(config, name, content=content))
 
 
-def shown(cell, stem, pictures):
-    """The Markdown for a cell and its outputs. Their PNG files are added to `pictures`."""
+def lesson_page(notebook, stem):
+    """The page's Markdown, and the pictures and notebooks that it links to, by their paths."""
+    cells, name = notebook["cells"], f"{stem}.ipynb"
+    files = {f"exercises/{name}": as_bytes(notebook | {"cells": list(map(unsolved, cells))})}
+    buttons = [button(f"exercises/{name}", "Download the notebook")]
+    has_solutions = any("### BEGIN SOLUTION" in "".join(cell["source"]) for cell in cells)
+    if has_solutions:
+        files[f"solutions/{name}"] = as_bytes(notebook)
+        buttons.append(button(f"solutions/{name}", "Download it with solutions"))
+    if CHECK.search("".join(line for cell in cells for line in cell["source"])):
+        buttons.append("<br><small>The pictures are those of a solved notebook.</small>")
+
+    parts = [part for cell in cells for part in shown(cell, stem, files, has_solutions)]
+    title, _, body = "\n\n".join(parts).partition("\n")
+    return f'{title}\n\n<p class="downloads">{" ".join(buttons)}</p>\n{body}', files
+
+
+def shown(cell, stem, files, has_solutions):
+    """The Markdown for a cell and its outputs. Their PNG files are added to `files`."""
     source = "".join(cell["source"])
     if cell["cell_type"] == "markdown":
-        source = re.sub(r'<(details|div class="alert.*?")>', r'<\1 markdown="1">', source)
-        is_answer = source.startswith(ANSWER)
-        yield folded("Answers", source.removeprefix(ANSWER).strip()) if is_answer else source
-    elif "### BEGIN SOLUTION" in source:
-        yield fenced(without_solutions(source), "python")
+        if not source.startswith(ANSWER):
+            yield re.sub(r'<(details|div class="alert.*?")>', r'<\1 markdown="1">', source)
+        elif has_solutions:
+            yield folded("Answers", source.removeprefix(ANSWER).strip())
+        return
+    yield fenced(without_solutions(source), "python")
+    if "### BEGIN SOLUTION" in source:
         yield folded("Solution", fenced(re.sub(r" *### \w+ SOLUTION\n?", "", source), "python"))
-    else:
-        yield fenced(source, "python")
-    for output in cell.get("outputs", ()):
+    if exercise := CHECK.match(source):
+        yield printed(message_for_a_blank(exercise[1]))
+        return
+    for output in cell["outputs"]:
         data = output.get("data", {"text/plain": output.get("text")})
         if "image/png" in data:
-            name = f"{stem}_{len(pictures) + 1}.png"
-            pictures[name] = base64.b64decode("".join(data["image/png"]))
+            name = f"{stem}_{sum(name.endswith('.png') for name in files) + 1}.png"
+            files[name] = base64.b64decode("".join(data["image/png"]))
             yield f"![{output['metadata']['image/png']['alt']}]({name})"
         elif text := "".join(data["text/plain"]).rstrip():
-            yield fenced(text, "{.text .output .no-copy}")
+            yield printed(text)
+
+
+def message_for_a_blank(exercise):
+    """What the check tells a student who has not written the answer yet."""
+
+    def blank(*_):
+        raise NotImplementedError
+
+    try:
+        check(exercise, blank)
+    except CheckFailed as failure:
+        return f"✗ {failure}"
+
+
+def button(target, text):
+    return f'<a class="md-button" href="{target}" download>{text}</a>'
+
+
+def printed(text):
+    return fenced(text, "{.text .output .no-copy}")
 
 
 def fenced(code, language):

@@ -14,16 +14,28 @@ def code_of(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 
 
+LANDING = ROOT / "docs/index.md"
+WITH_CODE = [page for page in PAGES if code_of(page) and page != LANDING]
+SCORE = 'print(batch["_episode_return"][:, -1].mean().item())'  # of the episodes that are running
+
+
+def test_the_landing_page_has_the_readmes_loop():
+    assert code_of(LANDING) == code_of(ROOT / "README.md") != ""
+
+
 @pytest.mark.course
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_a_pages_python_blocks_run_as_one_script(page, tmp_path):
     pytest.importorskip(
         {"players.md": "pettingzoo", "datasets.md": "minari"}.get(page.name, "torch")
     )
-    with script(tmp_path, code_of(page), header="") as process:
+    code = code_of(page)
+    if page.name == "README.md":
+        code = f"import torch; torch.manual_seed(0)\n{code}\n{SCORE}"
+    with script(tmp_path, code, header="") as process:
         out, err = process.communicate(timeout=200)
     assert process.returncode == 0, err
-    if page.name in ("README.md", "index.md"):
+    if page.name in ("README.md", "first-steps.md"):
         assert float(out.split()[-1]) > 100  # it learns: a random policy gets about 22
 
 
@@ -56,23 +68,26 @@ def test_the_page_on_own_parts_goes_from_two_classes_to_an_exported_agent(tmp_pa
     assert (tmp_path / "runs/corridor/video.gif").exists()
 
 
-def test_a_lessons_page_folds_solutions_and_answers_and_keeps_pictures():
+def test_a_lessons_page_shows_what_a_student_sees_and_folds_the_rest():
     pytest.importorskip("math_core")
     pytest.importorskip("mkdocs")
     hooks = runpy.run_path(ROOT / "docs/lessons.py")
     code = "def f():\n    ### BEGIN SOLUTION\n    return 42\n    ### END SOLUTION"
-    picture = {"data": {"image/png": "AAEC", "text/plain": "<Figure>"}}
-    picture["metadata"] = {"image/png": {"alt": "A rising curve"}}
+    picture = {"data": {"image/png": "AAEC"}, "metadata": {"image/png": {"alt": "A curve"}}}
     cells = [
+        {"cell_type": "markdown", "source": "# A lesson"},
         {"cell_type": "code", "source": code, "outputs": [picture, {"text": ["done\n"]}]},
+        {"cell_type": "code", "source": 'check("A.regret", f)', "outputs": [{"text": "✓ right"}]},
         {"cell_type": "markdown", "source": ["**Answer.** ", "It is 43."]},
     ]
-    pictures = {}
-    page = "\n".join(part for cell in cells for part in hooks["shown"](cell, "07", pictures))
+    page, files = hooks["lesson_page"]({"cells": cells}, "07")
     visible = re.sub(r"<details.*?</details>", "", page, flags=re.DOTALL)
-    assert all(secret in page and secret not in visible for secret in ("42", "43"))
-    assert all(part in visible for part in ("def f():", "![A rising curve](07_1.png)", "done"))
-    assert pictures == {"07_1.png": b"\0\1\2"}
+    for secret in ("42", "43"):
+        assert secret in page and secret.encode() in files["solutions/07.ipynb"]
+        assert secret not in visible and secret.encode() not in files["exercises/07.ipynb"]
+    assert all(part in visible for part in ("def f():", "![A curve](07_1.png)", "done"))
+    assert "✗ A.regret has no answer yet" in visible and "✓" not in page
+    assert files["07_1.png"] == b"\0\1\2"
     assert "<msub>" in hooks["on_page_content"]('<span class="arithmatex">r_t &lt; 1</span>')
 
 

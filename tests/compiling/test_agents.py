@@ -81,8 +81,7 @@ def test_a_built_in_agent(kind, arguments, env, agent_info, settings):
 @pytest.mark.parametrize(
     ("page", "env", "agent_info", "settings"),
     [
-        ("README.md", "CartPole-v1", None, {}),
-        ("docs/index.md", "CartPole-v1", None, {}),
+        ("docs/first-steps.md", "CartPole-v1", None, {}),
         ("docs/agents.md", TAXI, {"temperature": [0.5, 1.0, 2.0]}, MASKED),
         ("docs/off-policy.md", "CartPole-v1", {"epsilon": 0.5}, {}),
     ],

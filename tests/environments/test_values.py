@@ -194,7 +194,10 @@ BYTES = spaces.Box(0, 255, (2,), np.uint8)
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        (counter(observation_space=spaces.Graph(BYTES, None)), '"frame" is a Graph.*PadObservation'),
+        (
+            counter(observation_space=spaces.Graph(BYTES, None)),
+            '"frame" is a Graph.*PadObservation',
+        ),
         (
             counter(observation_space=spaces.Dict(m=spaces.Text(3))),
             '"frame/m" is a Text.*FilterObs',
