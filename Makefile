@@ -59,5 +59,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.with-%: pyproject.toml setup.py constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet $(PINS) -e ".$(if $(filter core,$*),,[$*])"
+	@echo "Installing the $* packages into $(VENV). The first time, this takes a few minutes."
+	@$(BIN)/python -m pip install --quiet $(PINS) -e ".$(if $(filter core,$*),,[$*])"
 	touch $@

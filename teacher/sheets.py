@@ -7,6 +7,13 @@ from .problems import POOL, Instance, Problem, show
 
 MARKS_PER_PART = 2
 N_WEEKS, MIDTERM_WEEK = 14, 7
+CORE = {  # the problems that are always examined
+    "The policy gradient",
+    "An episode ends inside a segment",
+    "Generalised advantage estimation",
+    "PPO's clip",
+    "Double Q-learning",
+}
 _MINUTES_PER_PROBLEM = 15
 
 _FOR_STUDENTS = (
@@ -49,16 +56,21 @@ class Sheet(NamedTuple):
 def sheets(seed: int) -> dict[str, Sheet]:
     """A problem set for each week, the midterm and the final, by the paths of their files.
 
-    No problem comes twice with the same numbers, and none is in both exams.
+    The midterm has a problem from each of its weeks. The final has one from each later week, and
+    three from the earlier ones. No problem is in both.
     """
     rng = random.Random(seed)
     seen: list[Instance] = []
 
+    def n_known_results(instance: Instance) -> int:
+        earlier = [part for each in seen if each.title == instance.title for part in each.parts]
+        known = {show(part.result) for part in earlier}
+        return sum(show(part.result) in known for part in instance.parts)
+
     def fresh(problem: Problem) -> Instance:
-        while (instance := problem.draw(rng)) in seen:
-            pass
-        seen.append(instance)
-        return instance
+        """Some parts have the same result for all numbers, so take the best of many draws."""
+        seen.append(min((problem.draw(rng) for _ in range(30)), key=n_known_results))
+        return seen[-1]
 
     weeks = range(1, N_WEEKS + 1)
     by_week = {week: [problem for problem in POOL if problem.week == week] for week in weeks}
@@ -66,10 +78,13 @@ def sheets(seed: int) -> dict[str, Sheet]:
         f"problems/week{week:02}": Sheet(f"Problems for week {week}", list(map(fresh, problems)))
         for week, problems in by_week.items()
     }
-    order = {week: rng.sample(problems, 2) for week, problems in by_week.items()}
+    for problems in by_week.values():
+        rng.shuffle(problems)
+        problems.sort(key=lambda problem: problem.title not in CORE)
     early, late = weeks[:MIDTERM_WEEK], weeks[MIDTERM_WEEK:]
-    midterm = [order[week][0] for week in sorted(rng.sample(early, 6))]
-    final = [order[week][1] for week in sorted([*rng.sample(early, 3), *late])]
+    midterm = [by_week[week][0] for week in early]
+    final = [by_week[week][1] for week in sorted(rng.sample(early, 3))]
+    final += [by_week[week][0] for week in late]
     result["exams/midterm"] = Sheet("Midterm exam", list(map(fresh, midterm)), is_exam=True)
     result["exams/final"] = Sheet("Final exam", list(map(fresh, final)), is_exam=True)
     return result

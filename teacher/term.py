@@ -1,5 +1,6 @@
 """Writes a term's folder, whose `students` half holds no solution, answer or exam."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -31,9 +32,12 @@ def write_term(folder: Path, seed: int, page: Page, install: Installer | None = 
     pip = [sys.executable, "-m", "pip", "wheel", "--quiet", "--disable-pip-version-check"]
     subprocess.run([*pip, "--no-deps", "--wheel-dir", students, HERE.parent], check=True)
     (wheel,) = students.glob("*.whl")
+    manual = (HERE.parent / "docs/teaching.md").read_text("utf-8")
+    (plan,) = re.findall(r"^\| Week \|.*?\n(?=\n)", manual, re.DOTALL | re.MULTILINE)
     for half in (students, teacher):
         text = (HERE / f"texts/{half.name}.md").read_text("utf-8")
-        (half / "README.md").write_text(text.format(wheel=wheel.name, seed=seed), "utf-8")
+        text = text.format(wheel=wheel.name, seed=seed, plan=plan)
+        (half / "README.md").write_text(text, "utf-8")
 
     for name, markdown in decks.items():
         write_html_and_pdf(to_html(markdown, "slides"), students / "slides" / name, page)

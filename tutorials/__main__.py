@@ -1,6 +1,7 @@
 """`python -m batchers.tutorials DIR [--exercises]`: a copy of the course to work in."""
 
 import argparse
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -46,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(f"\nThese kept files show the solutions: {', '.join(solved)}")
     if not options.exercises:
         print("\nThe assignments are unsolved. A teacher gets their solutions with `make term`.")
-    print(f'\nTo begin: jupyter lab "{folder}"')
+    print(f'\nTo begin: "{sys.executable}" -m jupyterlab "{folder}"')
 
 
 def _solved(folder: Path, names: Iterable[str]) -> list[str]:

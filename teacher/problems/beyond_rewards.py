@@ -132,7 +132,7 @@ def group_advantages(rewards: Numbers, p: float, size: int) -> Text:
         ),
         Part(
             f"On another prompt, an answer earns 1 with probability {p}, and otherwise 0. What is "
-            f"the probability that a group of {size} has only advantages of 0?",
+            f"the probability that all {size} answers of a group earn the same, and teach nothing?",
             f"All answers must be right, or all wrong: ${p}^{size} + {show(1 - p)}^{size}$.",
             p**size + (1 - p) ** size,
         ),
@@ -197,7 +197,7 @@ def direct_preference(own: Numbers, reference: Numbers, beta: float) -> Text:
         ),
         Part(
             "Give its derivative with respect to the chosen answer's log-probability.",
-            rf"It is $-\beta$ times one minus that sigmoid, which is {show(p)}.",
+            rf"That sigmoid is {show(p)}, and the derivative is $-\beta \, (1 - {show(p)})$.",
             -beta * (1 - p),
         ),
     ]
@@ -244,8 +244,8 @@ def tree_search(visits: Numbers, totals: Numbers, c: float) -> Text:
         f"constant is $c = {c}$."
     ), [
         Part(
-            "Give the three UCT scores.",
-            rf"Each is $W / n + {c} \, \sqrt{{\log({n}) / n}}$.",
+            r"Give the three UCT scores, $W / n + c \, \sqrt{\log(N) / n}$.",
+            f"$W$ and $n$ are the child's total and visits, and $N = {n}$ is the root's visits.",
             scores,
         ),
         Part(

@@ -390,10 +390,11 @@ def padding(lengths: Numbers, rewards: Numbers) -> Text:
         ),
         Part(
             "Which episode has the highest undiscounted return? Do you need the mask to find it?",
-            "Add up each row. Zeros add nothing to a sum, so no mask is needed.",
+            "Add up each row. Zeros add nothing to a sum.",
             best(
                 ["the first", "the second", "the third"],
                 [n * r for n, r in zip(lengths, rewards, strict=True)],
-            ).capitalize(),
+            ).capitalize()
+            + ", and no mask is needed",
         ),
     ]

@@ -52,7 +52,11 @@ def policy_gradient(p: float, rewards: Numbers) -> Text:
 
 
 @problem(
-    5, "What a baseline removes", p=one_of(0.4, 0.5, 0.6), low=integer(8, 15), gap=integer(1, 4)
+    5,
+    "What a baseline removes",
+    p=one_of(0.3, 0.4, 0.6, 0.7),
+    low=integer(8, 15),
+    gap=integer(1, 4),
 )
 def baseline(p: float, low: float, gap: float) -> Text:
     def estimates(b: float) -> list[float]:
@@ -155,10 +159,9 @@ def bootstrapping(rewards: Numbers, values: Numbers, gamma: float) -> Text:
 )
 def episode_end(rewards: Numbers, values: Numbers, gamma: float) -> Text:
     return (
-        f"A segment's steps 0 to 3 pay {show(rewards)}. The critic's values of the frames that "
-        f"they produce are {show(values)}. An episode ends with step 1, and a new one begins with "
-        rf"step 2. The discount is $\gamma = {gamma}$. A target uses as many real rewards as it "
-        rf"can."
+        f"A segment's steps 0 to 3 pay {show(rewards)}. The critic's values of their next states "
+        f"are {show(values)}. An episode ends with step 1, and a new one begins with step 2. The "
+        rf"discount is $\gamma = {gamma}$. A target uses as many real rewards as it can."
     ), [
         Part(
             "Give the targets of steps 2 and 3.",
@@ -370,7 +373,7 @@ def clip(high: float, low: float, sizes: Numbers, epsilon: float) -> Text:
 
 
 @problem(
-    8, "A Gaussian policy", means=distinct(2, -1, 2), std=one_of(1, 2, 4), action=integer(-2, 3)
+    8, "A Gaussian policy", means=distinct(2, -1, 2), std=one_of(1, 2, 4), action=one_of(-2, 0.5, 3)
 )
 def gaussian(means: Numbers, std: float, action: float) -> Text:
     old, new = (-((action - mean) ** 2) / (2 * std**2) for mean in means)

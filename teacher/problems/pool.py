@@ -32,8 +32,11 @@ class Problem(NamedTuple):
     draws: dict[str, Draw]  # for each argument of `write`
 
     def draw(self, rng: Random) -> Instance:
-        numbers = {name: draw(rng) for name, draw in self.draws.items()}
-        return Instance(self.title, *self.write(**numbers))
+        """An instance in which no two parts have the same result, so that they show a contrast."""
+        while True:
+            setting, parts = self.write(**{name: draw(rng) for name, draw in self.draws.items()})
+            if len({show(part.result) for part in parts}) == len(parts):
+                return Instance(self.title, setting, parts)
 
 
 POOL: list[Problem] = []
@@ -66,7 +69,8 @@ def show(value: float | Numbers | str) -> str:
         return value
     if isinstance(value, Sequence):
         return ", ".join(map(show, value))
-    rounded = round(value) if abs(value) >= 1000 else float(f"{round(value, 12):.4g}")
+    value = round(value, 12) * (1 + 1e-12)  # so that a tie is always rounded away from 0
+    rounded = round(value) if abs(value) >= 1000 else float(f"{value:.4g}")
     return np.format_float_positional(rounded + 0.0, trim="-")  # adding 0 turns -0 into 0
 
 

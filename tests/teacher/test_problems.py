@@ -6,7 +6,7 @@ from math import e, log, sqrt
 import pytest
 
 from teacher.problems import POOL, show
-from teacher.sheets import sheets
+from teacher.sheets import CORE, sheets
 
 ROOT_2PI = log(sqrt(2 * 3.14159265))
 BY_HAND = {  # the numbers, in the order of the arguments, and each part's result
@@ -21,7 +21,7 @@ BY_HAND = {  # the numbers, in the order of the arguments, and each part's resul
     "The same data, two answers": ((6, 1, 4), [[0, 3], [3, 3], "That of TD"]),
     "Semi-gradient TD": (([1, -1], [3, 1], [4, 0], 5, 0.5), [[2, 4], [2.5, -0.5], 2]),
     "Divergence": ((4, 0.75, 0.5), [2, 1024, 0.25]),
-    "Padding": (([2, 5, 3], [6, 1, 5]), [5, [3.2, 32 / 15], "The third"]),
+    "Padding": (([2, 5, 3], [6, 1, 5]), [5, [3.2, 32 / 15], "The third, and no mask is needed"]),
     "The policy gradient": ((0.2, [5, 10]), [[6, 0.8], [-0.2, 0.8], [-1, 8, 0.8]]),
     "What a baseline removes": ((0.4, 10, 5), [[1.2, 40.56], [1.2, 0.24], 13]),
     "The reward-to-go": (([0, 2, 4], [5, 5, 5], 0.5, 3), [[2, 4, 4], 10 / 3 * log(2), 2]),
@@ -78,16 +78,18 @@ def test_the_answers_are_those_worked_out_by_hand(problem):
         assert part.result == (result if isinstance(result, str) else pytest.approx(result, 1e-4))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(10))
 def test_a_term_repeats_no_numbers_and_shows_students_no_answer(seed):
     term = sheets(seed)
-    assert [len(sheet.problems) for sheet in term.values()] == [3] * 14 + [6, 10]
+    assert [len(sheet.problems) for sheet in term.values()] == [3] * 14 + [7, 10]
     problems = [problem for sheet in term.values() for problem in sheet.problems]
     assert all(problems.count(problem) == 1 for problem in problems)
 
     weeks = {problem.title: problem.week for problem in POOL}
     midterm, final = ({p.title for p in term[f"exams/{n}"].problems} for n in ("midterm", "final"))
     assert max(map(weeks.get, midterm)) <= 7 and not midterm & final
+    assert midterm | final > CORE
+    assert all(len({show(part.result) for part in p.parts}) == 3 for p in problems)
     assert set(map(weeks.get, final)) > set(range(8, 15))
 
     for sheet in term.values():

@@ -116,7 +116,7 @@ def test_the_students_half_has_no_solution_exam_or_seed(term):
     assert n_pdfs == [14 + 14 + 1, 14 + 4]
 
     (path,) = (term / "students").glob("*.whl")
-    assert path.name.encode() in students["README.md"]
+    assert path.name.encode() in students["README.md"] and b"H4 due" in students["README.md"]
     with zipfile.ZipFile(path) as wheel:
         files = {name: wheel.read(name) for name in wheel.namelist()}
     assert_holds_no_assignments_solution(files)

@@ -88,8 +88,9 @@ def test_a_mistake_without_a_name_is_described(answer, words):
 
 
 def test_an_error_in_the_answer_keeps_its_traceback():
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(ZeroDivisionError) as failure:
         check("00.make_mask", lambda lengths, n: n / 0)
+    assert [entry.name for entry in failure.traceback[1:]] == ["check", "run_check", "<lambda>"]
 
 
 def test_a_bad_call_is_explained():

@@ -79,7 +79,7 @@ EXERCISES = tuple(_CHECKS)  # the names are stable: notebooks in students' hands
 def check(name: str, answer: Callable[..., Any]) -> None:
     """Check the function or class `answer` against the exercise `name`, and say if it is right.
 
-    It does not change torch's random state. An error in the answer's code propagates unchanged.
+    It does not change torch's random state. An error in the answer's code propagates.
 
     Raises:
         CheckFailed: the answer is missing or wrong, or calls the library's own answer. The message
@@ -116,7 +116,12 @@ def run_check(name: str, test: Callable[[Answer], object], answer: Answer) -> No
     except NotImplementedError:
         raise CheckFailed(
             f"{name} has no answer yet. Replace the line `raise NotImplementedError` with your "
-            "code, and run this cell again."
+            "code, run that cell, and then run this check again."
         ) from None
     except CheckFailed as mistake:
         raise CheckFailed(f"{name} is not right yet. {mistake}") from None
+    except Exception as error:  # show the student's own lines, and not those of the check
+        entry = error.__traceback__
+        while entry and entry.tb_frame.f_globals.get("__name__", "").startswith(__name__):
+            entry = entry.tb_next
+        raise error.with_traceback(entry or error.__traceback__)  # noqa: B904
