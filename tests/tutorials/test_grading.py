@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -303,6 +304,7 @@ def test_every_exercise_belongs_to_a_lesson():
 @pytest.mark.course
 def test_the_solutions_get_every_point_and_the_handout_none(tmp_path):
     copy_course(tmp_path / "class" / "solved")
+    shutil.copy(LESSONS["F"], tmp_path / "class" / "solved" / "assignments")
     copy_course(tmp_path / "class" / "blank", exercises=True)
     for path in (tmp_path / "class" / "solved").rglob("H*.ipynb"):
         path.unlink()  # their checks train for minutes, and the lessons' tests run them

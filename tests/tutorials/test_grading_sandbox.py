@@ -34,7 +34,6 @@ from .test_grading import (
     notebook,
     of_cells,
 )
-from .test_grading_choices import PAGE
 
 pytestmark = linux
 needs_bwrap = pytest.mark.skipif(
@@ -292,7 +291,8 @@ def play():
 
 @pytest.mark.course
 def test_the_manuals_gradescope_autograder_writes_its_results(tmp_path):
-    (script,) = re.findall(r'```sh title="run_autograder"\n(.*?)```', PAGE, re.DOTALL)
+    page = (ROOT / "docs/reference/grader.md").read_text("utf-8")
+    (script,) = re.findall(r'```sh title="run_autograder"\n(.*?)```', page, re.DOTALL)
     script = script.replace("/autograder", str(tmp_path)).replace("--lessons 2", "--lessons 0")
     hand_in(tmp_path, {"submission/a.ipynb": notebook(), "results/stdout": b""})
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
