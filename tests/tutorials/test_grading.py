@@ -312,5 +312,5 @@ def test_the_solutions_get_every_point_and_the_handout_none(tmp_path):
     assert {rows["solved"][exercise] for exercise in EXERCISES if exercise[0] != "H"} == {"1"}
     assert rows["blank"]["text"].count(": unanswered") == len(EXERCISES)
     assert summary.count("markers of the course's own solutions") == sum(
-        n[0] != "H" for n in LESSONS
+        lesson.number[0] != "H" for lesson in COURSE
     )
