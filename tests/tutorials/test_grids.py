@@ -1,4 +1,4 @@
-"""The map that lessons A to C draw."""
+"""The map that the lessons on gridworlds draw."""
 
 import pytest
 from matplotlib.figure import Figure
