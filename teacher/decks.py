@@ -9,6 +9,7 @@ import base64
 import io
 import json
 import re
+from functools import cache
 from pathlib import Path
 
 from PIL import Image
@@ -48,6 +49,7 @@ def deck(source: Path) -> str:
     return _DIRECTIVE.sub(named, source.read_text("utf-8"))
 
 
+@cache  # a deck asks for the same lesson's pictures many times
 def _candidates(kind: str, number: str) -> list[tuple[str, str]]:
     """Each thing of this kind in a lesson: the text by which it is chosen, and its Markdown."""
     paths = [solved(lesson) for lesson in lessons() if number_of(lesson) == number]

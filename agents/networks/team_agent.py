@@ -54,12 +54,14 @@ class TeamAgent(Agent):
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         output: dict[str, Tensor] = {}
         next_state: dict[str, Tensor] = {}
+        state, observation = DictTensor(state), DictTensor(observation)
+        team_of_row = self.of_player[observation["player"]]
         for i, agent in enumerate(self.teams):
-            prefix, is_member = f"team_{i}/", self.of_player[observation["player"]] == i
-            seen = self.unpadded(DictTensor(observation), i)
+            prefix, is_member = f"team_{i}/", team_of_row == i
+            seen = self.unpadded(observation, i)
             if "action_mask" in seen:  # another team's mask may forbid all of this team's actions
                 seen |= {"action_mask": seen["action_mask"].bool() | ~is_member[:, None]}
-            own, own_state = agent(DictTensor(state).strip_prefix(prefix), seen, agent_info)
+            own, own_state = agent(state.strip_prefix(prefix), seen, agent_info)
             output |= {prefix + key: values for key, values in own.items()}
             next_state |= {prefix + key: values for key, values in (own_state or {}).items()}
             for key in (key for key in own if key.partition("/")[0] == "action"):

@@ -120,8 +120,9 @@ class Dataset:
 
     def _check_and_sum(self, batch: TemporalDictTensor, keys: list[str]) -> None:
         """Raise if these `keys` or the rewards are not finite, and add them to the checksum."""
+        mask = batch.mask()
         for key in [*keys, *(f"_{key}" for key in keys if f"_{key}" in batch), "_reward"]:
-            values = batch[key][batch.mask()]
+            values = batch[key][mask]
             if values.is_floating_point() and not values.isfinite().all():
                 raise ValueError(
                     f'In the data set "{self._id}", "{key.lstrip("_")}" holds NaN or infinity, '

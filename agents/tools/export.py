@@ -48,11 +48,14 @@ def export_policy(
     with exclusive_rng():
         policy: Any = policy_of(agent, task)
         steps = _observations(policy, task)
-        models = {} if task.teams else {file: to_onnx(_Greedy(policy, task.spaces[1]), steps)}
-        for i, name in enumerate(task.teams.names if task.teams else ()):
-            own = policy.unpadded(steps[policy.of_player[steps["player"]] == i], i)
-            greedy = _Greedy(policy.teams[i], task.team_tasks[i].spaces[1])
-            models[file.with_stem(f"{file.stem}-{name}")] = to_onnx(greedy, own)
+        if task.teams:
+            models, team_of_step = {}, policy.of_player[steps["player"]]
+            for i, name in enumerate(task.teams.names):
+                own = policy.unpadded(steps[team_of_step == i], i)
+                greedy = _Greedy(policy.teams[i], task.team_tasks[i].spaces[1])
+                models[file.with_stem(f"{file.stem}-{name}")] = to_onnx(greedy, own)
+        else:
+            models = {file: to_onnx(_Greedy(policy, task.spaces[1]), steps)}
     file.parent.mkdir(parents=True, exist_ok=True)
     for path, model in models.items():
         write_atomically(path, operator.methodcaller("write", model))

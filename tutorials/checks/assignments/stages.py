@@ -180,6 +180,12 @@ def truncation(assignment: Assignment, answer: Answer) -> None:
     slow = f"State 1 builds on its own value, which takes many rounds. {_NOT_CONVERGED}"
     if assignment.has_target_network:
         slow += " Update the target network ten times or more."
+    lost = (
+        "The truncated step is left out, or its target reaches into the next episode. "
+        "Bootstrap from the observation that `step` returned, not from that of `reset`."
+    )
+    if assignment.has_actor:
+        lost += " If you normalise advantages, compute the targets first."
     _expect(
         values,
         [-1, 2, -1.5, 1],
@@ -190,13 +196,7 @@ def truncation(assignment: Assignment, answer: Answer) -> None:
                 "counts: nothing follows it.",
             ),
             (_near(values[1], 1, 0.25), TRUNCATION_AS_TERMINATION),
-            (
-                values[1] < 0.75,
-                "The truncated step is left out, or its target reaches into the next episode. "
-                "Bootstrap from the observation that `step` returned, not from that of `reset`."
-                + assignment.has_actor
-                * " If you normalise advantages, compute the targets first.",
-            ),
+            (values[1] < 0.75, lost),
         ],
         slow,
     )
